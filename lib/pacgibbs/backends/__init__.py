@@ -1,0 +1,77 @@
+"""Two ways to get the network's logits, loss and gradient for a batch of chains."""
+
+import warnings
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from pacgibbs.backends.compiler import KernelUnavailableError, load_library
+from pacgibbs.backends.grouped import Grouped
+from pacgibbs.backends.kernel import Kernel
+from pacgibbs.network import bounded_cross_entropy
+
+
+class Backend(Protocol):
+    """Row k of `weights` [chains, D] is applied to the examples that row k of `index` names."""
+
+    name: str
+    device: torch.device
+
+    def logits(self, weights: Tensor, images: Tensor, index: Tensor) -> Tensor:
+        """Class scores [chains, examples, 10]."""
+
+    def loss_and_gradient(
+        self, weights: Tensor, images: Tensor, labels: Tensor | None, index: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Mean bounded cross-entropy [chains], and its gradient [chains, D].
+
+        With no labels the loss is the sum of the logits, which is what PathNorm needs.
+        """
+
+
+class SlowPathWarning(UserWarning):
+    """The C kernel could not be built."""
+
+
+def choose_backend(device: str = "auto") -> Backend:
+    """The fastest back end on `device`, which is "auto", "cpu" or "cuda"."""
+    if device not in ("auto", "cpu", "cuda"):
+        raise ValueError(f"device must be auto, cpu or cuda, not {device!r}")
+    if device != "cpu" and torch.cuda.is_available():
+        return Grouped(torch.device("cuda"))
+    if device == "cuda":
+        raise ValueError(f"device is cuda, but torch {torch.__version__} finds no CUDA device here")
+    return _cpu_backend()
+
+
+@cache
+def _cpu_backend() -> Backend:
+    try:
+        return Kernel(load_library())
+    except KernelUnavailableError as error:
+        message = f"{error}. Using grouped PyTorch, which is several times slower. "
+        warnings.warn(message + "Install GCC or Clang, or set CC.", SlowPathWarning, stacklevel=3)
+        return Grouped(torch.device("cpu"))
+
+
+class _KnownGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, value: Tensor, gradient: Tensor) -> Tensor:
+        ctx.gradient = gradient
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
+        return outer.unsqueeze(1) * ctx.gradient, None, None
+
+
+def differentiable_loss(
+    backend: Backend, weights: Tensor, images: Tensor, labels: Tensor | None, index: Tensor
+) -> Tensor:
+    """The back end's loss as a tensor that autograd can carry through any measure."""
+    if labels is not None and not (weights.requires_grad and torch.is_grad_enabled()):
+        return bounded_cross_entropy(backend.logits(weights, images, index), labels[index]).mean(1)
+    loss, gradient = backend.loss_and_gradient(weights, images, labels, index)
+    return _KnownGradient.apply(weights, loss, gradient)

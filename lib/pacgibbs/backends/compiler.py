@@ -1,0 +1,57 @@
+"""Builds the C kernel on first use, once for each processor type."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from pacgibbs.backends import winograd
+from pacgibbs.files import cache_folder, write_atomically
+
+SOURCES = Path(__file__).parent
+FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fPIC")
+NATIVE = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+
+
+class KernelUnavailableError(RuntimeError):
+    """The kernel cannot be built on this machine."""
+
+
+def _compile(*arguments: str) -> str:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    try:
+        done = subprocess.run([*compiler, *arguments], capture_output=True, text=True, input="")
+    except OSError as error:
+        raise KernelUnavailableError(f"no C compiler named {compiler[0]!r}") from error
+    if done.returncode:
+        raise KernelUnavailableError(f"{compiler[0]} failed: {done.stderr.strip()[-300:]}")
+    return done.stdout
+
+
+def load_library(target: str = NATIVE) -> ctypes.CDLL:
+    """The kernel for the processor that the compiler flag `target` names."""
+    # The predefined macros spell out the compiler and every instruction set that it will use,
+    # so machines that share a home folder never load each other's binaries.
+    macros = sorted(_compile(*FLAGS, target, "-dM", "-E", "-x", "c", "-").splitlines())
+    sources = [(SOURCES / name).read_text() for name in ("kernel.c", "simd.h")]
+    digest = hashlib.sha256(repr((macros, sources, winograd.header(), FLAGS)).encode())
+    cached = cache_folder() / "kernels" / f"{digest.hexdigest()[:20]}.so"
+    with suppress(OSError):  # absent or damaged: build it again
+        return ctypes.CDLL(str(cached))
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, "kernel.so")
+        Path(folder, "winograd.h").write_text(winograd.header())
+        source = str(SOURCES / "kernel.c")
+        _compile(*FLAGS, target, "-shared", "-I", folder, source, "-o", str(built), "-lm")
+        with suppress(OSError):  # a read-only cache only costs a build per process
+            write_atomically(cached, built.read_bytes())
+            built = cached
+        try:
+            return ctypes.CDLL(str(built))
+        except OSError as error:
+            raise KernelUnavailableError(f"the built kernel does not load: {error}") from error

@@ -1,0 +1,58 @@
+"""The PyTorch back end, for CUDA or a machine with no compiler.
+
+Each chain is one group of a grouped convolution, so a batch of chains takes four calls. The
+memory layouts are chosen so that a chain's result does not depend on how many run beside it.
+"""
+
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pacgibbs.network import CLASSES, SHAPES, SLOPE, STRIDES, TENSOR_SIZES, bounded_cross_entropy
+
+
+def grouped_logits(weights: Tensor, images: Tensor) -> Tensor:
+    """Scores [chains, examples, 10] for weights [chains, D], images [chains, examples, 28, 28]."""
+    chains, examples = images.shape[:2]
+    if chains == 1:  # an ungrouped convolution adds in another order, and so rounds differently
+        return grouped_logits(torch.cat([weights, weights.detach()]), torch.cat([images, images]))[
+            :1
+        ]
+    parts = weights.split(TENSOR_SIZES, dim=1)
+    maps = images.transpose(0, 1).contiguous(memory_format=torch.channels_last)
+    for layer, stride in enumerate(STRIDES):
+        filters = parts[2 * layer].reshape(-1, *SHAPES[2 * layer][1:])
+        bias = parts[2 * layer + 1].reshape(-1)
+        maps = functional.conv2d(maps, filters, bias, stride, padding=1, groups=chains)
+        maps = functional.leaky_relu(maps, SLOPE)
+    pooled = maps.contiguous().mean((2, 3))
+    return pooled.view(examples, chains, CLASSES).transpose(0, 1).contiguous()
+
+
+class Grouped:
+    name = "grouped"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def logits(self, weights: Tensor, images: Tensor, index: Tensor) -> Tensor:
+        # Batches of 256 bound the memory that the feature maps take.
+        with torch.no_grad(), _repeatable():
+            return torch.cat([grouped_logits(weights, images[i]) for i in index.split(256, 1)], 1)
+
+    def loss_and_gradient(
+        self, weights: Tensor, images: Tensor, labels: Tensor | None, index: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad(), _repeatable():
+            weights = weights.detach().requires_grad_()
+            scores = grouped_logits(weights, images[index])
+            each = scores.sum(2) if labels is None else bounded_cross_entropy(scores, labels[index])
+            loss = each.mean(1)
+            return loss.detach(), torch.autograd.grad(loss.sum(), weights)[0]
+
+
+def _repeatable() -> AbstractContextManager[None]:
+    """By default cuDNN may round to 10 bits and add in a different order on each call."""
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)

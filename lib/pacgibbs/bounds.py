@@ -1,0 +1,147 @@
+"""The closed-form bounds of Viallard et al. (2024). Every function takes numbers or arrays.
+
+Each bound is an upper limit on the true risk of one hypothesis h, for a loss in [0, 1]. It holds
+with probability at least 1 − δ over the sample and the draws, provided that the draws are exact.
+"""
+
+import warnings
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import xlog1py
+
+from pacgibbs.validation import Array, checked, confidence, non_negative, probability, sample_size
+
+TOLERANCE = 1e-9
+# Covers the rounding in kl, so that an inverse is safe even when the root is a bracket's end.
+_MARGIN = 1e-13
+
+
+class NegativeBudgetWarning(UserWarning):
+    """A Gibbs bound's kl budget was negative, which exact draws almost never produce."""
+
+
+def _result(values: Array) -> Array | float:
+    return float(values) if values.ndim == 0 else values
+
+
+def _kl(q: Array, p: Array) -> Array:
+    def term(weight: Array, other: Array, difference: Array) -> Array:
+        # weight ln(weight / other). log1p keeps the digits that cancel when q is close to p.
+        close = xlog1py(weight, difference / other)
+        far = weight * (np.log(weight) - np.log(other))
+        return np.where(weight == 0, 0.0, np.where(abs(difference) < other / 2, close, far))
+
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        return np.maximum(term(q, p, q - p) + term(1 - q, 1 - p, p - q), 0)
+
+
+def kl(q: ArrayLike, p: ArrayLike) -> Array | float:
+    """kl(q‖p) = q ln(q/p) + (1 − q) ln((1 − q)/(1 − p)), with 0 ln 0 = 0."""
+    return _result(_kl(probability("q", q), probability("p", p)))
+
+
+def _bisect(risk: ArrayLike, budget: ArrayLike, end: float) -> Array | float:
+    """The point between `risk` and `end` where kl(risk‖·) passes `budget`, rounded to `end`."""
+    q, level = np.broadcast_arrays(probability("risk", risk), non_negative("budget", budget))
+    inside, outside = q, np.full(q.shape, end)
+    for _ in range(int(-np.log2(TOLERANCE)) + 2):
+        middle = (inside + outside) / 2
+        beyond = _kl(q, middle) > level
+        inside, outside = np.where(beyond, inside, middle), np.where(beyond, middle, outside)
+    safe = np.clip(outside + (_MARGIN if end else -_MARGIN), 0, 1)
+    return _result(np.where(level == 0, q, safe))
+
+
+def kl_inverse(risk: ArrayLike, budget: ArrayLike) -> Array | float:
+    """The largest p with kl(risk‖p) ≤ budget: never below it, and within 1e-9 of it."""
+    return _bisect(risk, budget, 1.0)
+
+
+def kl_inverse_lower(risk: ArrayLike, budget: ArrayLike) -> Array | float:
+    """The smallest p with kl(risk‖p) ≤ budget: never above it, and within 1e-9 of it."""
+    return _bisect(risk, budget, 0.0)
+
+
+def gibbs_budget(complexity: ArrayLike, m: ArrayLike, delta: ArrayLike) -> Array | float:
+    """(c + ln(8√m/δ²))/m, the limit on kl in Corollaries 4 to 6. It may be negative."""
+    c = checked("complexity", complexity, "be a number above −∞", lambda x: x > -np.inf)
+    m, delta = sample_size("m", m), confidence(delta)
+    return _result((c + np.log(8 * np.sqrt(m)) - 2 * np.log(delta)) / m)
+
+
+def _clipped(budget: Array | float) -> Array:
+    if negative := np.count_nonzero(np.less(budget, 0)):
+        warnings.warn(
+            f"{negative} of {np.size(budget)} kl budgets were negative and are taken as 0. "
+            "With exact draws that has probability at most δ²/(8√m), so suspect the sampler "
+            "and do not trust the result.",
+            NegativeBudgetWarning,
+            stacklevel=3,
+        )
+    return np.maximum(budget, 0)
+
+
+def gibbs_bound(
+    risk: ArrayLike, complexity: ArrayLike, m: ArrayLike, delta: ArrayLike
+) -> Array | float:
+    """Corollaries 4 to 6, for h ~ exp(−μ(·, S)) with empirical risk `risk` on m examples.
+
+    With h′ drawn from the prior ∝ exp(−ω), `complexity` is
+
+        c = [μ(h′, S) − ω(h′)] − [μ(h, S) − ω(h)].
+
+    Corollary 4's uniform prior has ω = 0. A negative budget is clipped to 0, with a warning.
+    """
+    probability("risk", risk)
+    return kl_inverse(risk, _clipped(gibbs_budget(complexity, m, delta)))
+
+
+def lever_budget(
+    alpha: ArrayLike, m: ArrayLike, delta: ArrayLike, as_printed: bool = False
+) -> Array | float:
+    """The limit on kl in Equation 8. See `lever_bound`."""
+    alpha, m, delta = non_negative("alpha", alpha), sample_size("m", m), confidence(delta)
+    b, log_term = alpha / np.sqrt(2 * m), np.log(6 * np.sqrt(m)) - np.log(delta)
+    return _result(((b / 2 if as_printed else b) + np.sqrt(log_term)) ** 2 / m)
+
+
+def lever_bound(
+    risk: ArrayLike, alpha: ArrayLike, m: ArrayLike, delta: ArrayLike, as_printed: bool = False
+) -> Array | float:
+    """Equation 8 (Theorem 12), for h ~ exp(−α R_S) with a loss in [0, 1].
+
+    With b = α/√(2m) and L = ln(6√m/δ), the proof supports a budget of (b + √L)²/m. The paper
+    prints (b/2 + √L)²/m, which rests on a sign error and is **unproved**. Use `as_printed`
+    only to compare with the paper's figures.
+    """
+    return kl_inverse(risk, lever_budget(alpha, m, delta, as_printed))
+
+
+def private_prior_bound(
+    risk: ArrayLike, complexity: ArrayLike, prior_alpha: ArrayLike, m: ArrayLike, delta: ArrayLike
+) -> Array | float:
+    """Equation 9 (Corollary 18), whose prior ∝ exp(−α′ R_S) reads the sample itself.
+
+    `complexity` is (α − α′)(R_S(h′) − R_S(h)), and privacy costs 2α′/m more. As in the released
+    code that is added after clipping, which can only loosen the bound.
+    """
+    probability("risk", risk)
+    price = 2 * non_negative("prior_alpha", prior_alpha) / sample_size("m", m)
+    return kl_inverse(risk, _clipped(gibbs_budget(complexity, m, delta)) + price)
+
+
+def catoni_bound(
+    risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, beta: ArrayLike
+) -> Array | float:
+    """Catoni's bound, (1 − exp(−β risk − (kl + ln(1/δ))/n))/(1 − e^−β), capped at 1.
+
+    β must be fixed before seeing the n examples. With a KL divergence as `kl` it bounds a
+    posterior's mean risk. With ln(ρ(h)/π(h)), which may be negative, it is Lemma 8 for one draw.
+    A negative kl + ln(1/δ) is taken as 0, which can only loosen the bound.
+    """
+    risk, n, delta = probability("risk", risk), sample_size("n", n), confidence(delta)
+    divergence = checked("kl", kl, "be a number above −∞", lambda x: x > -np.inf)
+    beta = checked("beta", beta, "be positive and finite", lambda x: (x > 0) & (x < np.inf))
+    exponent = beta * risk + np.maximum(divergence - np.log(delta), 0) / n
+    return _result(np.minimum(np.expm1(-exponent) / np.expm1(-beta), 1))

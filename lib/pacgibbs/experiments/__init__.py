@@ -1,0 +1,1 @@
+"""From descriptions of runs to stored records, and from records to tables."""

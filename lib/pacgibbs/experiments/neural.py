@@ -1,0 +1,99 @@
+"""Carrying out the zoo's trainings, and fitting predictors to their snapshots."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pacgibbs import network
+from pacgibbs.experiments.chains import Outcome, risk_objective, summary
+from pacgibbs.experiments.runs import PredictorRun, Run, ZooRun
+from pacgibbs.experiments.store import Arrays
+from pacgibbs.predictor import balancing_weights, fit_predictor
+from pacgibbs.protocols import PROTOCOLS
+from pacgibbs.randomness import stream
+from pacgibbs.sampler import BATCH_SIZE, Chain, sample
+from pacgibbs.task import Task
+
+SNAPSHOTS = 10
+
+
+def run_zoo(runs: Sequence[ZooRun], inputs: Mapping[Run, Arrays], task: Task) -> list[Outcome]:
+    """Train by SGD, and label evenly spaced snapshots with |validation error − training error|."""
+    first, protocol, device = runs[0], PROTOCOLS[runs[0].protocol], task.backend.device
+    size = max(1, round((1 - first.validation_ratio) * first.data.examples))
+    epochs = math.ceil(first.iterations / math.ceil(size / BATCH_SIZE))
+    kept = {math.ceil(epochs * (i + 1) / SNAPSHOTS) for i in range(SNAPSHOTS)}
+    orders = [
+        torch.randperm(run.data.examples, generator=stream(run.key, "split")).to(device)
+        for run in runs
+    ]
+    chains = [
+        Chain(
+            network.initial_weights(stream(run.key, "start")).to(device),
+            math.inf,
+            order[:size],
+            run.key,
+        )
+        for run, order in zip(runs, orders, strict=True)
+    ]
+    draws = sample(risk_objective(first, task), chains, protocol.schedule, epochs, snapshots=kept)
+    outcomes = []
+    for chain, draw, order in zip(chains, draws, orders, strict=True):
+        snapshots = ({0: chain.start} if protocol.keeps_initial_snapshot else {}) | draw.snapshots
+        wrong = [task.scores(weights, task.train).error for weights in snapshots.values()]
+        train = [round(float(each[order[:size]].mean()), 7) for each in wrong]
+        validation = [round(float(each[order[size:]].mean()), 7) for each in wrong]
+        values = {
+            "snapshot_epochs": list(snapshots),
+            "train_errors": train,
+            "validation_errors": validation,
+        }
+        measurements = summary(draw, values)
+        usable = 0 if measurements["diverged"] else len(snapshots)
+        weights = np.array([each.cpu().numpy() for each in snapshots.values()], np.float32)
+        arrays = {
+            "weights": weights.reshape(-1, network.PARAMETERS)[:usable],
+            "gaps": np.abs(np.subtract(validation, train)).astype(np.float32)[:usable],
+        }
+        outcomes.append(Outcome(measurements, arrays))
+    return outcomes
+
+
+def run_predictor(
+    runs: Sequence[PredictorRun], inputs: Mapping[Run, Arrays], task: Task
+) -> list[Outcome]:
+    """Fit a predictor, and compare it with the best constant on trainings that it never saw."""
+    (run,), device = runs, task.backend.device
+
+    def gather(name: str, held_out: bool) -> Tensor:
+        parts = [inputs[need][name] for need in run.needs if need.held_out == held_out]
+        return torch.from_numpy(np.concatenate(parts)).to(device)
+
+    gaps, new_gaps = gather("gaps", False), gather("gaps", True)
+    fit = fit_predictor(
+        gather("weights", False), gaps, stream(run.key, device=device),
+        width=run.width, epochs=run.epochs, batch_size=run.batch_size, val_ratio=run.val_ratio, lr=run.lr,
+    )  # fmt: skip
+    misses = (fit.predictor.predict(gather("weights", True)) - new_gaps).abs()
+    # Training is rebalanced, so the plain mean alone would favour the constant.
+    balance = balancing_weights(new_gaps)
+    balanced_constant = _weighted_median(gaps, balancing_weights(gaps))
+    measurements = {
+        "diverged": False,
+        "snapshots": len(gaps),
+        "best_epoch": fit.best_epoch,
+        "validation_mae": fit.validation_errors[fit.best_epoch - 1],
+        "held_out_mae": float(misses.mean()),
+        "constant_mae": float((gaps.median() - new_gaps).abs().mean()),
+        "balanced_held_out_mae": float((balance * misses).sum()),
+        "balanced_constant_mae": float((balance * (balanced_constant - new_gaps).abs()).sum()),
+    }
+    return [Outcome(measurements, fit.predictor.arrays())]
+
+
+def _weighted_median(values: Tensor, probabilities: Tensor) -> Tensor:
+    order = values.argsort()
+    return values[order][probabilities[order].cumsum(0) >= 0.5][0]

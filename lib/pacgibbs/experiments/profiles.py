@@ -1,0 +1,69 @@
+"""The scales at which the same experiments can run."""
+
+from dataclasses import dataclass, replace
+
+from pacgibbs.data import DATASETS, Data
+
+
+@dataclass(frozen=True)
+class Profile:
+    data: tuple[Data, ...]
+    epochs: int
+    seeds: range
+    alpha_indices: tuple[int, ...]  # for Figure 2; α = m^(1/2 + index/8)
+    sweep_alpha_indices: tuple[int, ...]  # for Figures 3, 5 and 6
+    betas: tuple[float, ...]
+    # Predictors are trained on each of these zoos. A figure shows the one that is furthest along.
+    zoo_sizes: tuple[int, ...]
+    zoo_iterations: int
+    held_out_trainings: int
+    predictor_width: int
+    predictor_epochs: int
+    batch_sizes: tuple[int, ...]
+    val_ratios: tuple[float, ...]
+    learning_rates: tuple[float, ...]
+
+
+PAPER = Profile(
+    data=tuple(Data(name, "full") for name in DATASETS),
+    epochs=10,
+    seeds=range(5),
+    alpha_indices=(0, 1, 2, 3, 4),
+    sweep_alpha_indices=(0, 1, 2, 3, 4),
+    betas=(0.1, 0.3, 0.5, 0.7, 0.9),
+    zoo_sizes=(100, 5000),
+    zoo_iterations=8000,
+    held_out_trainings=29,  # the smallest zoo in the paper's proportions that has every ratio
+    predictor_width=1024,
+    predictor_epochs=100,
+    batch_sizes=(64, 128, 256),
+    val_ratios=(0.1, 0.3, 0.5),
+    learning_rates=(1e-3, 1e-4),
+)
+QUICK = Profile(
+    data=tuple(Data(name, "sample") for name in DATASETS),
+    epochs=5,
+    seeds=range(1),
+    alpha_indices=(0, 2, 4),
+    sweep_alpha_indices=(2, 4),
+    betas=(0.3, 0.9),
+    zoo_sizes=(13,),
+    zoo_iterations=200,
+    held_out_trainings=2,
+    predictor_width=16,
+    predictor_epochs=50,
+    batch_sizes=(64, 256),
+    val_ratios=(0.3,),
+    learning_rates=(1e-3, 1e-4),
+)
+# Exercises every path in seconds, for tests. Its networks learn nothing.
+SMOKE = replace(
+    QUICK,
+    data=tuple(Data(name, "sample", 200) for name in DATASETS),
+    epochs=2,
+    zoo_sizes=(4,),
+    zoo_iterations=10,
+    predictor_epochs=2,
+    batch_sizes=(64,),
+)
+PROFILES = {"paper": PAPER, "quick": QUICK, "smoke": SMOKE}

@@ -1,0 +1,123 @@
+"""The run store: a folder with one small JSON file for each finished run. See docs/records.md."""
+
+import io
+import json
+import warnings
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pacgibbs.experiments.runs import Run, key_of
+from pacgibbs.files import write_atomically
+
+FORMAT = 1
+_MANIFEST_HEADER = f"# pacgibbs manifest, format {FORMAT}"
+
+Arrays = dict[str, NDArray[Any]]
+
+
+class DamagedRecordWarning(UserWarning):
+    """A stored file is not what was written, so its run counts as missing."""
+
+
+class NewerFormatError(RuntimeError):
+    """A later release wrote this file. It is left as it is."""
+
+
+@dataclass(frozen=True)
+class Record:
+    measurements: dict[str, Any]
+    provenance: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    def path(self, run: Run) -> Path:
+        return self.folder / run.kind / f"{run.key}.json"
+
+    def read(self, run: Run) -> Record | None:
+        """The run's record, or None if it is missing or damaged."""
+        path = self.path(run)
+        try:
+            return _parse(path)
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            _warn_damaged(path, error)
+            return None
+
+    def write(self, run: Run, record: Record) -> None:
+        content = {"format": FORMAT, "run": run.description, **vars(record)}
+        line = json.dumps({**content, "checksum": key_of(content)}, allow_nan=False)
+        write_atomically(self.path(run), line + "\n")
+
+    def weights_path(self, run: Run) -> Path:
+        return self.folder / ".weights" / f"{run.key}.npz"
+
+    def read_weights(self, run: Run) -> Arrays | None:
+        """The arrays that later runs need from this one, or None if missing or damaged."""
+        path = self.weights_path(run)
+        try:
+            with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+                arrays = dict(archive)
+            _require_format(path, int(arrays.pop("format")))
+        except FileNotFoundError:
+            return None
+        except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+            _warn_damaged(path, error)
+            return None
+        return arrays
+
+    def write_weights(self, run: Run, arrays: Arrays) -> None:
+        path, buffer = self.weights_path(run), io.BytesIO()
+        np.savez(buffer, allow_pickle=False, format=FORMAT, **arrays)
+        write_atomically(path.with_name(".gitignore"), "*\n")
+        write_atomically(path, buffer.getvalue())
+
+    def manifest(self) -> frozenset[str] | None:
+        """The keys of the published runs, or None if this store has never been published."""
+        path = self.folder / "manifest.txt"
+        if not path.exists():
+            return None
+        header, *keys = path.read_text().splitlines() or [""]
+        if header != _MANIFEST_HEADER:
+            raise ValueError(f"{path} does not start with {_MANIFEST_HEADER!r}")
+        return frozenset(keys)
+
+    def publish(self, runs: Iterable[Run]) -> int:
+        """Add those of `runs` that have finished to the manifest. Returns how many are new."""
+        old = self.manifest() or frozenset()
+        keys = old | {run.key for run in runs if self.read(run)}
+        lines = [_MANIFEST_HEADER, *sorted(keys), ""]
+        write_atomically(self.folder / "manifest.txt", "\n".join(lines))
+        return len(keys - old)
+
+
+def _parse(path: Path) -> Record:
+    # If two branches computed one run, git's union merge keeps both lines. The first stands.
+    content = json.loads(path.read_bytes().partition(b"\n")[0])
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise ValueError("it has no format version")
+    _require_format(path, content["format"])
+    if content.pop("checksum", None) != key_of(content):
+        raise ValueError("its checksum is wrong")
+    if key_of(content["run"]) != path.stem:
+        raise ValueError("it describes another run")
+    return Record(content["measurements"], content["provenance"])
+
+
+def _require_format(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise NewerFormatError(f"{path} has format {version}. Upgrade pacgibbs to read it.")
+
+
+def _warn_damaged(path: Path, error: Exception) -> None:
+    message = f"{path} is damaged ({error}). Its run counts as missing, to be computed again."
+    warnings.warn(message, DamagedRecordWarning, stacklevel=3)

@@ -1,0 +1,159 @@
+"""From records to tables of bounds. What is missing or diverged stays in the table, as NaN."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from importlib import resources
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pacgibbs.bounds import NegativeBudgetWarning, gibbs_bound, gibbs_budget
+from pacgibbs.experiments.runs import NORMS, ChainRun, PredictorRun, Run
+from pacgibbs.experiments.store import Record
+
+# Columns that exist even before the first run of a kind has finished.
+_MEASUREMENTS = {
+    "chain": (
+        *(
+            f"{part}_{risk}"
+            for part in ("sample", "prior_sample", "test")
+            for risk in ("error", "loss")
+        ),
+        *(
+            "nu",
+            "prior_nu",
+            "uniform_nu",
+            "step_size",
+            "trials",
+            "distance_moved",
+            "largest_weight",
+        ),
+        *NORMS,
+    ),
+    "sgd": ("epochs_run", "step_size", "sample_error", "test_error"),
+    "zoo": ("step_size", "snapshot_epochs", "train_errors", "validation_errors"),
+    "predictor": (
+        *("best_epoch", "validation_mae", "held_out_mae", "constant_mae"),
+        *("balanced_held_out_mae", "balanced_constant_mae"),
+    ),
+}
+_PREDICTOR_AXES = ("zoo_size", "batch_size", "val_ratio", "lr")
+# A prior can serve any posterior that agrees with it on these.
+_SHARED = ["dataset", "protocol", "seed", "measure", "beta", "prior_ratio", "m"]
+
+
+def tabulate(results: Iterable[tuple[Run, Record | None]]) -> pd.DataFrame:
+    """One row for each run: its settings, its measurements, and a status."""
+    rows = []
+    for run, record in results:
+        row = {
+            name: value for name, value in run.description.items() if not isinstance(value, dict)
+        }
+        row |= {"key": run.key, "dataset": run.data.name, "status": "missing"}
+        row |= dict.fromkeys(_MEASUREMENTS[run.kind], math.nan)
+        if isinstance(run, ChainRun):
+            row |= _chain_columns(run)
+        if record:
+            row |= record.measurements
+            row["status"] = "diverged" if row.pop("diverged") else "done"
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def _chain_columns(run: ChainRun) -> dict[str, Any]:
+    predictor: PredictorRun | None = run.predictor
+    return {
+        "m": run.m,
+        "alpha": float(run.alpha),
+        "alpha_index": round(8 * math.log(run.alpha, run.m) - 4) if run.m > 1 else 0,
+        "prior_ratio": float(run.prior_ratio),
+        "beta": math.nan if run.beta is None else run.beta,
+        "measure": run.measure + ("_d" if run.variant == "D" else ""),
+        **{axis: getattr(predictor, axis, math.nan) for axis in _PREDICTOR_AXES},
+    }
+
+
+def where_known(bound: Callable[..., Any], *columns: pd.Series, **constants: Any) -> pd.Series:
+    """`bound` applied to the rows that have all their inputs, and NaN for the others.
+
+    Negative budgets raise no warning here. Count them with `negative_budget` instead.
+    """
+    known = pd.concat(columns, axis=1).notna().all(axis=1)
+    result = pd.Series(np.nan, index=known.index)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", NegativeBudgetWarning)
+        result[known] = bound(*(column[known].to_numpy(float) for column in columns), **constants)
+    return result
+
+
+def negative_budget(rows: pd.DataFrame, delta: float) -> pd.Series:
+    return where_known(gibbs_budget, rows.complexity, rows.m, delta=delta) < 0
+
+
+def with_priors(chains: pd.DataFrame, prior_ratio: float) -> pd.DataFrame:
+    """Each posterior beside each of its priors, whose columns end in `_prime` (h′, α′)."""
+    chains = chains[chains.prior_ratio == prior_ratio]
+    posteriors, priors = chains[chains.role == "posterior"], chains[chains.role == "prior"]
+    return posteriors.merge(priors, on=_SHARED, suffixes=("", "_prime"))
+
+
+def tightest(pairs: pd.DataFrame) -> pd.DataFrame:
+    """For each posterior the prior with the smallest bound, once all its priors have run.
+
+    This is the paper's choice. It pays no union bound, so the result is optimistic.
+    """
+    waiting = (pairs.status_prime == "missing").groupby(pairs.key).transform("any")
+    pairs = pairs.assign(bound=pairs.bound.mask(waiting), complexity=pairs.complexity.mask(waiting))
+    return pairs.sort_values("bound", kind="stable").drop_duplicates("key").sort_index()
+
+
+def corollary_4(chains: pd.DataFrame, delta: float) -> pd.DataFrame:
+    """The posteriors that have no learned prior, with their `complexity` and `bound`."""
+    rows = chains[(chains.role == "posterior") & (chains.prior_ratio == 0)]
+    return _with_bound(rows, rows.alpha * (rows.uniform_nu - rows.nu), delta)
+
+
+def corollary_5(chains: pd.DataFrame, prior_ratio: float, delta: float) -> pd.DataFrame:
+    """The posteriors that have a learned prior, each with its tightest one."""
+    p = with_priors(chains, prior_ratio)
+    complexity = p.alpha * (p.nu_prime - p.nu) - p.alpha_prime * (p.prior_nu_prime - p.prior_nu)
+    return tightest(_with_bound(p, complexity, delta))
+
+
+def _with_bound(rows: pd.DataFrame, complexity: pd.Series, delta: float) -> pd.DataFrame:
+    bound = where_known(gibbs_bound, rows.sample_error, complexity, rows.m, delta=delta)
+    return rows.assign(complexity=complexity, bound=bound)
+
+
+def summarise(rows: pd.DataFrame, by: Sequence[str], bound: str = "bound") -> pd.DataFrame:
+    """Mean and population deviation over the seeds that have a bound, as in the paper."""
+    values = pd.DataFrame(
+        {"bound": rows[bound], "test_risk": rows.test_error.where(rows[bound].notna())}
+    )
+    groups = values.groupby([rows[name] for name in by], sort=False)
+    mean, deviation = groups.mean(), groups.std(ddof=0)
+    columns = {
+        "bound_mean": mean.bound,
+        "bound_sd": deviation.bound,
+        "test_risk_mean": mean.test_risk,
+        "test_risk_sd": deviation.test_risk,
+        "runs": groups.bound.count(),
+    }
+    return pd.DataFrame(columns).reset_index()
+
+
+def furthest_zoo(rows: pd.DataFrame) -> pd.DataFrame:
+    """Leave out every zoo but the one with the most finished runs. On a tie the larger stays."""
+    finished = (rows.status != "missing").groupby(rows.zoo_size).sum()
+    sizes = finished.index[finished == finished.max()]
+    return rows[
+        rows.zoo_size.isna() | (rows.zoo_size == (sizes.max() if finished.any() else sizes.min()))
+    ]
+
+
+def published(name: str) -> pd.DataFrame:
+    """One of the authors' own tables, for reference. See published/README.md."""
+    with (resources.files("pacgibbs") / "published" / f"{name}.csv").open() as file:
+        return pd.read_csv(file)

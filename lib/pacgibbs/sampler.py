@@ -1,0 +1,199 @@
+"""Stochastic gradient Langevin dynamics (SGLD) for a batch of independent chains.
+
+One step, with step size η, concentration α and standard normal noise ε, is
+
+    h ← h − η ∇ν(h) + sqrt(2η/α) ε.
+
+As η → 0 and the chain grows long, h follows the Gibbs law ∝ exp(−α ν(h)). A finite chain only
+approximates it, by an unknown margin. With α = ∞ there is no noise and this is SGD.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from pacgibbs.protocols import Schedule
+from pacgibbs.randomness import stream
+
+BATCH_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Chain:
+    start: Tensor  # [D]
+    alpha: float
+    examples: Tensor  # the indices of its sample; equally many for chains that run together
+    seed: str  # names the chain's own random streams
+
+    def __post_init__(self) -> None:
+        if not self.alpha > 0:
+            raise ValueError(f"alpha must be positive, not {self.alpha}")
+        if not len(self.examples):
+            raise ValueError("examples is empty")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What an objective may need at one step, with one entry for each row of the weights."""
+
+    chains: Tensor  # [rows]: the position of the row's chain in the list being sampled
+    examples: Tensor  # [rows, batch size]
+    generators: Sequence[torch.Generator]
+
+
+# Weights [rows, D] and a minibatch give ν for each row.
+Objective = Callable[[Tensor, Batch], Tensor]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Where a chain ended. If `diverged_in` is set, `weights` is not a sample of anything."""
+
+    weights: Tensor
+    step_size: float = 0.0  # of the first epoch; 0 if the search gave up
+    trials: int = 0  # how many step sizes were tried
+    diverged_in: int | None = None  # the epoch in which a value stopped being finite
+    snapshots: dict[int, Tensor] = field(default_factory=dict)  # by epoch
+
+
+def langevin_step(
+    weights: Tensor, gradient: Tensor, step_size: Tensor, alpha: Tensor, noise: Tensor
+) -> Tensor:
+    """The update above. `step_size` and `alpha` broadcast against the weights."""
+    moved = torch.addcmul(weights, step_size, gradient, value=-1)
+    return moved.addcmul_(torch.sqrt(2 * step_size / alpha), noise)
+
+
+def sample(
+    objective: Objective,
+    chains: Sequence[Chain],
+    schedule: Schedule,
+    epochs: int,
+    *,
+    snapshots: Collection[int] = (),
+    reads_data: bool = True,
+    trials_at_once: int = 1,
+) -> list[Draw]:
+    """Search for each chain's step size, then run it for `epochs` passes over its sample.
+
+    The last two arguments change the cost and not the result. An objective that ignores the
+    minibatch needs one evaluation at the start, and one that is bound by memory can try several
+    step sizes for the price of one.
+    """
+    if epochs < 1:
+        raise ValueError(f"epochs must be at least 1, not {epochs}")
+    draws = _search(objective, chains, schedule, reads_data, trials_at_once)
+    if not schedule.keeps_trial:
+        draws = [
+            Draw(chain.start, draw.step_size, draw.trials)
+            for chain, draw in zip(chains, draws, strict=True)
+        ]
+    for epoch in range(1, epochs + 1):
+        active = [i for i, draw in enumerate(draws) if draw.step_size and not draw.diverged_in]
+        if active and (epoch > 1 or not schedule.keeps_trial):
+            rows = [
+                _Row(
+                    i,
+                    draws[i].weights,
+                    draws[i].step_size * schedule.decay(epoch),
+                    f"epoch {epoch}",
+                )
+                for i in active
+            ]
+            for i, (weights, mean) in zip(active, _epoch(objective, chains, rows), strict=True):
+                diverged_in = None if math.isfinite(mean) else epoch
+                draws[i] = replace(draws[i], weights=weights, diverged_in=diverged_in)
+        if epoch in snapshots:
+            draws = [
+                draw
+                if draw.diverged_in
+                else replace(draw, snapshots={**draw.snapshots, epoch: draw.weights})
+                for draw in draws
+            ]
+    return draws
+
+
+@dataclass(frozen=True)
+class _Row:
+    chain: int
+    weights: Tensor
+    step_size: float
+    purpose: str  # names this epoch's random stream
+
+
+def _search(
+    objective: Objective, chains: Sequence[Chain], schedule: Schedule, reads_data: bool, width: int
+) -> list[Draw]:
+    """Each chain after the trial epoch of the first step size that the schedule accepts."""
+    starts = _starting_objectives(objective, chains, reads_data)
+    steps = schedule.trials + ((schedule.last_resort,) if schedule.last_resort else ())
+    found: dict[int, Draw] = {}
+    for first in range(0, len(steps), width):
+        trials = range(first, min(first + width, len(steps)))
+        pairs = [(i, trial) for i in range(len(chains)) if i not in found for trial in trials]
+        if not pairs:
+            break
+        rows = [_Row(i, chains[i].start, steps[trial], f"trial {trial}") for i, trial in pairs]
+        for (i, trial), (weights, mean) in zip(pairs, _epoch(objective, chains, rows), strict=True):
+            finite = math.isfinite(mean)
+            if trial == len(schedule.trials) or (finite and schedule.accepts(mean, starts[i])):
+                found.setdefault(i, Draw(weights, steps[trial], trial + 1, None if finite else 1))
+    return [found.get(i, Draw(chain.start, trials=len(steps))) for i, chain in enumerate(chains)]
+
+
+def _starting_objectives(
+    objective: Objective, chains: Sequence[Chain], reads_data: bool
+) -> list[float]:
+    weights = torch.stack([chain.start for chain in chains])
+    batches = _batches(chains, [_Row(i, c.start, 0, "start") for i, c in enumerate(chains)])
+    with torch.no_grad():
+        values = [objective(weights, batch) for batch in (batches if reads_data else batches[:1])]
+    if values[0].shape != (len(chains),):
+        raise ValueError(
+            f"the objective must give one value for each of {len(chains)} chains, "
+            f"not a tensor of shape {tuple(values[0].shape)}"
+        )
+    means = torch.stack(values, 1).double().mean(1)
+    if not means.isfinite().all():
+        raise ValueError(f"the objective is not finite at the starting weights: {means.tolist()}")
+    return means.tolist()
+
+
+def _batches(chains: Sequence[Chain], rows: Sequence[_Row]) -> list[Batch]:
+    """One pass over each row's sample in a fresh order. The last batch may be smaller."""
+    device = rows[0].weights.device
+    generators = [stream(chains[row.chain].seed, row.purpose, device=device) for row in rows]
+    orders = [
+        examples[torch.randperm(len(examples), generator=generator, device=device)]
+        for examples, generator in zip(
+            (chains[r.chain].examples for r in rows), generators, strict=True
+        )
+    ]
+    positions = torch.tensor([row.chain for row in rows], device=device)
+    return [Batch(positions, part, generators) for part in torch.stack(orders).split(BATCH_SIZE, 1)]
+
+
+def _epoch(
+    objective: Objective, chains: Sequence[Chain], rows: Sequence[_Row]
+) -> list[tuple[Tensor, float]]:
+    """Each row's weights and mean minibatch objective, which is NaN if the row diverged."""
+    weights = torch.stack([row.weights for row in rows])
+    step_size = weights.new_tensor([[row.step_size] for row in rows])
+    alpha = weights.new_tensor([[chains[row.chain].alpha] for row in rows])
+    noise = torch.zeros_like(weights)
+    noisy = [(i, noise[i]) for i, row in enumerate(rows) if chains[row.chain].alpha < math.inf]
+    values = []
+    for batch in _batches(chains, rows):
+        with torch.enable_grad():
+            value = objective(weights.requires_grad_(), batch)
+            (gradient,) = torch.autograd.grad(value.sum(), weights)
+        for i, row_noise in noisy:
+            row_noise.normal_(generator=batch.generators[i])
+        weights = langevin_step(weights.detach(), gradient, step_size, alpha, noise)
+        values.append(value.detach())
+    # NaN and infinity never turn finite again, so one check an epoch finds them.
+    means = torch.stack(values, 1).double().mean(1).where(weights.isfinite().all(1), math.nan)
+    return list(zip(weights, means.tolist(), strict=True))
