@@ -13,7 +13,7 @@ from torch.nn import functional
 CLASSES = 10
 SLOPE = 0.01
 STRIDES = (1, 2, 1, 1)
-SHAPES = tuple(
+SHAPES: tuple[tuple[int, ...], ...] = tuple(
     shape for inputs in (1, 10, 10, 10) for shape in ((CLASSES, inputs, 5, 5), (CLASSES,))
 )
 TENSOR_SIZES = tuple(math.prod(shape) for shape in SHAPES)

@@ -19,6 +19,7 @@ from pacgibbs.measures import Measure
 
 BINS = 50
 SMALLEST_BIN = 0.01
+_BLOCK = 16
 _EPSILON = 1e-30  # stands for the paper's 0, which torch refuses
 
 
@@ -34,10 +35,11 @@ class Predictor:
         """The predicted gap for each row of `weights`."""
         inputs = weights.to(self.scale.dtype)
         inputs = functional.normalize(inputs, dim=1) if normalise else inputs
-        # Matrix products round differently for small batches. Padding keeps a chain's result
-        # independent of its neighbours, and is free: reading the layers is the real cost.
-        padded = functional.pad(inputs * self.scale + self.shift, (0, 0, 0, -len(inputs) % 16))
-        return _perceptron(padded, self.layers)[: len(inputs)].to(weights.dtype)
+        # A matrix product's rounding depends on its shape, so fixed blocks keep a chain's result
+        # independent of its neighbours. Padding is cheap: the real cost is reading the layers.
+        padded = functional.pad(inputs * self.scale + self.shift, (0, 0, 0, -len(inputs) % _BLOCK))
+        gaps = torch.cat([_perceptron(block, self.layers) for block in padded.split(_BLOCK)])
+        return gaps[: len(inputs)].to(weights.dtype)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         layers = {f"layer_{i}": layer for i, layer in enumerate(self.layers)}
@@ -81,7 +83,7 @@ def merged_bins(gaps: Tensor) -> Tensor:
 
 
 def balancing_weights(gaps: Tensor) -> Tensor:
-    """Probabilities inversely proportional to the size of each gap's bin, so bins weigh the same."""
+    """A probability for each gap, inverse to the size of its bin, so bins weigh the same."""
     bins = merged_bins(gaps)
     inverse = 1 / torch.bincount(bins)[bins].double()
     return inverse / inverse.sum()
@@ -95,9 +97,16 @@ class Fit:
 
 
 def fit_predictor(
-    weights: Tensor, gaps: Tensor, generator: torch.Generator, *,
-    width: int, epochs: int, batch_size: int, val_ratio: float, lr: float,
-) -> Fit:  # fmt: skip
+    weights: Tensor,
+    gaps: Tensor,
+    generator: torch.Generator,
+    *,
+    width: int,
+    epochs: int,
+    batch_size: int,
+    val_ratio: float,
+    lr: float,
+) -> Fit:
     """Minimise the mean absolute error with Adam on rebalanced batches, and keep the best epoch."""
     order = torch.randperm(len(gaps), generator=generator, device=gaps.device)
     cut = round(val_ratio * len(gaps))
@@ -127,8 +136,9 @@ def fit_predictor(
         with torch.no_grad():
             scale = gain / (variance + _EPSILON).sqrt()
             current = Predictor(scale, offset - mean * scale, [layer.clone() for layer in layers])
+            predicted = _perceptron(inputs[validation] * scale + current.shift, layers)
             errors.append(
-                float(functional.l1_loss(current.predict(weights[validation]), gaps[validation]))
+                float(functional.l1_loss(predicted, gaps[validation]))
             )
         if errors[-1] < (errors[best[0] - 1] if best else math.inf):
             best = (epoch, current)

@@ -95,7 +95,7 @@ def sample(
         active = [i for i, draw in enumerate(draws) if draw.step_size and not draw.diverged_in]
         if active and (epoch > 1 or not schedule.keeps_trial):
             rows = [
-                _Row(
+                Row(
                     i,
                     draws[i].weights,
                     draws[i].step_size * schedule.decay(epoch),
@@ -103,7 +103,7 @@ def sample(
                 )
                 for i in active
             ]
-            for i, (weights, mean) in zip(active, _epoch(objective, chains, rows), strict=True):
+            for i, (weights, mean) in zip(active, run_epoch(objective, chains, rows), strict=True):
                 diverged_in = None if math.isfinite(mean) else epoch
                 draws[i] = replace(draws[i], weights=weights, diverged_in=diverged_in)
         if epoch in snapshots:
@@ -117,7 +117,9 @@ def sample(
 
 
 @dataclass(frozen=True)
-class _Row:
+class Row:
+    """One chain's state on entering an epoch. A search gives a chain several rows."""
+
     chain: int
     weights: Tensor
     step_size: float
@@ -136,8 +138,10 @@ def _search(
         pairs = [(i, trial) for i in range(len(chains)) if i not in found for trial in trials]
         if not pairs:
             break
-        rows = [_Row(i, chains[i].start, steps[trial], f"trial {trial}") for i, trial in pairs]
-        for (i, trial), (weights, mean) in zip(pairs, _epoch(objective, chains, rows), strict=True):
+        rows = [Row(i, chains[i].start, steps[trial], f"trial {trial}") for i, trial in pairs]
+        for (i, trial), (weights, mean) in zip(
+            pairs, run_epoch(objective, chains, rows), strict=True
+        ):
             finite = math.isfinite(mean)
             if trial == len(schedule.trials) or (finite and schedule.accepts(mean, starts[i])):
                 found.setdefault(i, Draw(weights, steps[trial], trial + 1, None if finite else 1))
@@ -148,7 +152,7 @@ def _starting_objectives(
     objective: Objective, chains: Sequence[Chain], reads_data: bool
 ) -> list[float]:
     weights = torch.stack([chain.start for chain in chains])
-    batches = _batches(chains, [_Row(i, c.start, 0, "start") for i, c in enumerate(chains)])
+    batches = _batches(chains, [Row(i, c.start, 0, "start") for i, c in enumerate(chains)])
     with torch.no_grad():
         values = [objective(weights, batch) for batch in (batches if reads_data else batches[:1])]
     if values[0].shape != (len(chains),):
@@ -162,7 +166,7 @@ def _starting_objectives(
     return means.tolist()
 
 
-def _batches(chains: Sequence[Chain], rows: Sequence[_Row]) -> list[Batch]:
+def _batches(chains: Sequence[Chain], rows: Sequence[Row]) -> list[Batch]:
     """One pass over each row's sample in a fresh order. The last batch may be smaller."""
     device = rows[0].weights.device
     generators = [stream(chains[row.chain].seed, row.purpose, device=device) for row in rows]
@@ -176,8 +180,8 @@ def _batches(chains: Sequence[Chain], rows: Sequence[_Row]) -> list[Batch]:
     return [Batch(positions, part, generators) for part in torch.stack(orders).split(BATCH_SIZE, 1)]
 
 
-def _epoch(
-    objective: Objective, chains: Sequence[Chain], rows: Sequence[_Row]
+def run_epoch(
+    objective: Objective, chains: Sequence[Chain], rows: Sequence[Row]
 ) -> list[tuple[Tensor, float]]:
     """Each row's weights and mean minibatch objective, which is NaN if the row diverged."""
     weights = torch.stack([row.weights for row in rows])
@@ -189,6 +193,8 @@ def _epoch(
     for batch in _batches(chains, rows):
         with torch.enable_grad():
             value = objective(weights.requires_grad_(), batch)
+            if not value.requires_grad:
+                raise ValueError("the objective is not differentiable with respect to the weights")
             (gradient,) = torch.autograd.grad(value.sum(), weights)
         for i, row_noise in noisy:
             row_noise.normal_(generator=batch.generators[i])

@@ -1,6 +1,6 @@
 """A data set on a back end: what it takes to show networks to a measure, and to score them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import torch
@@ -75,19 +75,26 @@ class Task:
         test_risk: Tensor,
         protocol: Protocol,
     ) -> Hypotheses:
-        """One network as a measure sees it in a bound. In float64, since α multiplies it."""
-        return Hypotheses(
-            weights.double().unsqueeze(0),
-            reference.double().unsqueeze(0),
-            _layer_sizes(protocol),
-            lambda: risk.reshape(1),
-            lambda: test_risk.reshape(1),
-            lambda values: network.logits(values[0], self._ones.double()).sum(1),
-        )
+        """One network as a measure sees it in a bound, given its risks on whole sets."""
+        h = weights_only(weights, reference, protocol)
+        return replace(h, risk=lambda: risk.reshape(1), test_risk=lambda: test_risk.reshape(1))
 
     @cached_property
     def _ones(self) -> Tensor:
         return torch.ones_like(self.train.images[:1])
+
+
+def weights_only(weights: Tensor, reference: Tensor, protocol: Protocol) -> Hypotheses:
+    """One network, for measures that read no data. In float64, since α multiplies the result."""
+
+    def no_data() -> Tensor:
+        raise ValueError("this measure reads a risk, so it needs Task.on_whole_sets")
+
+    def response_to_ones(values: Tensor) -> Tensor:
+        return network.logits(values[0], values.new_ones(1, 28, 28)).sum(1)
+
+    rows = weights.double().unsqueeze(0), reference.double().unsqueeze(0)
+    return Hypotheses(*rows, _layer_sizes(protocol), no_data, no_data, response_to_ones)
 
 
 def load_task(data: Data, backend: Backend) -> Task:

@@ -11,6 +11,7 @@ from pacgibbs.backends.compiler import KernelUnavailableError, load_library
 from pacgibbs.backends.grouped import Grouped
 from pacgibbs.backends.kernel import Kernel
 from pacgibbs.network import bounded_cross_entropy
+from pacgibbs.validation import one_of
 
 
 class Backend(Protocol):
@@ -35,15 +36,19 @@ class SlowPathWarning(UserWarning):
     """The C kernel could not be built."""
 
 
-def choose_backend(device: str = "auto") -> Backend:
-    """The fastest back end on `device`, which is "auto", "cpu" or "cuda"."""
-    if device not in ("auto", "cpu", "cuda"):
-        raise ValueError(f"device must be auto, cpu or cuda, not {device!r}")
+def choose_device(device: str = "auto") -> torch.device:
+    one_of("device", device, ("auto", "cpu", "cuda"))
     if device != "cpu" and torch.cuda.is_available():
-        return Grouped(torch.device("cuda"))
+        return torch.device("cuda")
     if device == "cuda":
         raise ValueError(f"device is cuda, but torch {torch.__version__} finds no CUDA device here")
-    return _cpu_backend()
+    return torch.device("cpu")
+
+
+def choose_backend(device: str = "auto") -> Backend:
+    """The fastest back end on `device`, which is "auto", "cpu" or "cuda"."""
+    chosen = choose_device(device)
+    return Grouped(chosen) if chosen.type == "cuda" else _cpu_backend()
 
 
 @cache

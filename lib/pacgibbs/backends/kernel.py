@@ -17,8 +17,8 @@ class Kernel:
         pointer, size = ctypes.c_void_p, ctypes.c_int64
         library.workspace_bytes.restype = size
         library.in_range.argtypes = [size, size, pointer, pointer]
-        library.logits.argtypes = [pointer, size, size] + [pointer] * 4
-        library.loss_and_gradient.argtypes = [pointer, size, size] + [pointer] * 6
+        library.logits.argtypes = (pointer, size, size, *[pointer] * 4)
+        library.loss_and_gradient.argtypes = (pointer, size, size, *[pointer] * 6)
         self._library = library
         self._thread = threading.local()
 

@@ -39,7 +39,7 @@ def transforms(outputs: int, taps: int) -> Transforms:
         return np.vstack([finite, np.eye(terms)[-1]])
 
     # Rounding restores the exact zeros, which the compiler then skips.
-    into = np.linalg.inv(evaluation(count)).T.round(13)
+    into = np.linalg.inv(evaluation(count)).T.round(13).astype(np.float64)
     return Transforms(into, evaluation(taps), evaluation(outputs))
 
 

@@ -24,9 +24,6 @@ from pacgibbs.files import cache_folder
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 _IDX_NAME = re.compile(r"(train|t10k)[-._](images|labels)[-._]idx[13][-._]ubyte(\.gz)?")
 _NPZ_NAME = re.compile(r"(fashion[-_]?)?mnist\.npz")
-_OWNERS = {
-    digest: (name, part) for name, sums in CHECKSUMS.items() for part, digest in sums.items()
-}
 
 
 def full_set(name: str) -> Parts:
@@ -54,12 +51,13 @@ def find(name: str, folder: Path) -> Parts | None:
     found: Parts = {}
     faults: dict[str, str] = {}
     expected_here = False
+    owners = {digest: (n, part) for n, sums in CHECKSUMS.items() for part, digest in sums.items()}
     for path in _files(folder):
         claim = _claimed_by(path, folder)
         if claim not in (name, None):
             continue
         for part, content in _contents(path):
-            owner = None if isinstance(content, str) else _OWNERS.get(checksum(content))
+            owner = None if isinstance(content, str) else owners.get(checksum(content))
             # In a folder with no telling name, the other data set's files are not a fault.
             expected_here |= claim == name or owner is None or owner[0] == name
             if isinstance(content, str):

@@ -52,9 +52,13 @@ def run_chains(runs: Sequence[ChainRun], inputs: Mapping[Run, Arrays], task: Tas
             chains.append(Chain(start, run.description["alpha"], examples, run.key))
         schedule = protocol.schedule_4_4 if first.variant else protocol.schedule
         draws = sample(
-            objective, chains, schedule, first.epochs,
-            reads_data=first.reads_data, trials_at_once=3 if first.predictor else 1,
-        )  # fmt: skip
+            objective,
+            chains,
+            schedule,
+            first.epochs,
+            reads_data=first.reads_data,
+            trials_at_once=3 if first.predictor else 1,
+        )
     return [
         Outcome(_measure_chain(run, draw, start, _formed(run, measure, run.beta or 0, value), task))
         for run, draw, start, value in zip(runs, draws, starts, anchors, strict=True)

@@ -50,13 +50,19 @@ def variants(profile: Profile, protocol: str, measure: str | PredictorRun) -> li
     predictor = measure if isinstance(measure, PredictorRun) else None
     return [
         _chain(
-            profile, protocol, data, seed, 4,
-            measure="neural" if predictor else measure, predictor=predictor, variant=variant,
+            profile,
+            protocol,
+            data,
+            seed,
+            4,
+            measure="neural" if predictor else measure,
+            predictor=predictor,
+            variant=variant,
             sgd=SgdRun(data=data, protocol=protocol, seed=seed, most_epochs=profile.epochs),
         )
         for seed, data, variant in product(profile.seeds, profile.data, ("plain", "D"))
         if not predictor or predictor.data == data
-    ]  # fmt: skip
+    ]
 
 
 def _chain(

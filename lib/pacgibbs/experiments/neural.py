@@ -74,9 +74,15 @@ def run_predictor(
 
     gaps, new_gaps = gather("gaps", False), gather("gaps", True)
     fit = fit_predictor(
-        gather("weights", False), gaps, stream(run.key, device=device),
-        width=run.width, epochs=run.epochs, batch_size=run.batch_size, val_ratio=run.val_ratio, lr=run.lr,
-    )  # fmt: skip
+        gather("weights", False),
+        gaps,
+        stream(run.key, device=device),
+        width=run.width,
+        epochs=run.epochs,
+        batch_size=run.batch_size,
+        val_ratio=run.val_ratio,
+        lr=run.lr,
+    )
     misses = (fit.predictor.predict(gather("weights", True)) - new_gaps).abs()
     # Training is rebalanced, so the plain mean alone would favour the constant.
     balance = balancing_weights(new_gaps)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import signal
 import threading
 import time
 import warnings
@@ -35,14 +36,14 @@ def execute(
 ) -> list[tuple[Record, Arrays]]:
     """Compute runs of one family, given the weights of the runs that they need."""
     task = _task(runs[0].data, device)
-    began = time.perf_counter()
+    began = time.process_time()
     outcomes = _PROCEDURES[runs[0].kind](runs, inputs, task)
     provenance: dict[str, Any] = {
         "pacgibbs": __version__,
         "torch": str(torch.__version__),
         "backend": task.backend.name,
         "processor": processor(task.backend.device),
-        "seconds": round((time.perf_counter() - began) / len(runs), 2),
+        "seconds": round((time.process_time() - began) / len(runs), 2),
     }
     return [
         (Record(outcome.measurements, provenance | _fingerprint(run, inputs)), outcome.arrays)
@@ -54,6 +55,7 @@ def start_worker(parent: int) -> None:
     """Set up a process that serves `parent`, and that ends when `parent` does."""
     torch.set_num_threads(1)  # results depend on the thread count
     torch.set_flush_denormal(True)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
     warnings.simplefilter("ignore", SlowPathWarning)  # the parent has said so once
 
     def watch() -> None:

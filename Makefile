@@ -1,0 +1,86 @@
+# `make help` lists the targets, and docs/running.md explains the variables.
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+.PHONY: help setup figures redraw publish status data lab test test-slow bench lint clean
+
+# Plain assignments: the command line overrides them, but a stray variable in the shell does not.
+PROFILE =
+PROTOCOL =
+DEVICE =
+JOBS =
+BUDGET =
+SEEDS =
+RECORDS =
+PYTHON = python3
+
+VARIABLES := PROFILE PROTOCOL DEVICE JOBS BUDGET SEEDS RECORDS PYTHON
+GIVEN := $(foreach name,$(.VARIABLES),$(if $(findstring command line,$(origin $(name))),$(name)))
+UNKNOWN := $(filter-out $(VARIABLES) PACGIBBS_DATA PACGIBBS_CACHE CC,$(GIVEN))
+ifneq ($(UNKNOWN),)
+$(error unknown parameter $(UNKNOWN); the parameters are $(VARIABLES))
+endif
+
+# An active conda environment is used if it has what environment.yml asks for.
+CONDA := $(and $(CONDA_PREFIX),$(wildcard $(CONDA_PREFIX)/conda-meta/nbval-*),$(wildcard $(CONDA_PREFIX)/conda-meta/loky-*))
+ifeq ($(CONDA),)
+RUN := .venv/bin/python
+install = @$(PYTHON) tools/bootstrap.py $(1)
+else
+RUN := $(CONDA_PREFIX)/bin/python
+install = @$(if $(filter bench,$(1)),$(RUN) -m pip install --quiet --editable ".[bench]",true)
+endif
+
+# Always this checkout's library, and the environment's own Jupyter kernel.
+export PYTHONPATH := $(CURDIR)/lib
+export JUPYTER_PREFER_ENV_PATH := 1
+
+# $(call tool,command,default profile)
+tool = @$(RUN) -m tools.figures $(1) "profile=$(or $(PROFILE),$(2))" "protocol=$(PROTOCOL)" \
+	"device=$(DEVICE)" "jobs=$(JOBS)" "budget=$(BUDGET)" "seeds=$(SEEDS)" "records=$(RECORDS)"
+
+help: ## List the targets
+	@sed -n 's/^\([a-z%-]*\):.*## \(.*\)/\1|\2/p' Makefile | sed 's/%/N/' | awk -F'|' '{printf "  make %-10s %s\n", $$1, $$2}'
+	@echo "  Variables: PROFILE=quick|paper  PROTOCOL=released|described  DEVICE=auto|cpu|cuda"
+	@echo "             JOBS=4  BUDGET=2h  SEEDS=2  RECORDS=folder"
+
+setup: ## Create .venv; the other targets do this when they need to
+	$(call install,pinned)
+
+figures: setup ## Compute and draw every figure (quick by default, into paper_figures/quick)
+	$(call tool,figures,quick)
+
+figure-%: setup ## The same for one figure, as in `make figure-2`
+	$(call tool,figures figure=$*,quick)
+
+redraw: setup ## Draw paper_figures from the published records; needs no data
+	$(call tool,redraw,paper)
+
+publish: setup ## Take new runs into the manifest; update figures, gallery and notebooks
+	$(call tool,publish,paper)
+
+status: setup ## Count the paper's runs done and left, with a time estimate
+	$(call tool,status,paper)
+
+data: setup ## Find or download the full data sets, and verify them
+	$(call tool,data,paper)
+
+lab: setup ## Open the notebooks in JupyterLab
+	$(RUN) -m jupyterlab notebooks
+
+test: setup ## Run pytest, and nbval on every notebook
+	$(RUN) -m pytest --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg
+
+test-slow: setup ## Run the packaging and kill tests
+	$(RUN) -m pytest -m slow tests
+
+bench: ## Time an SGLD step, and write build/bench.json
+	$(call install,bench)
+	@$(RUN) -m tools.bench
+
+lint: setup ## Run ruff and mypy
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+clean: ## Remove build/ and the quick figures with their records
+	rm -rf build paper_figures/quick paper_figures/smoke

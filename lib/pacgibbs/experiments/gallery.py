@@ -1,0 +1,138 @@
+"""Presenting a figure: its footnote, its files, and its entry in the gallery."""
+
+import io
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from pacgibbs.experiments.study import Study
+from pacgibbs.files import write_atomically
+from pacgibbs.plots import GREY
+
+_INTRODUCTION = """# Figures
+
+This page is generated with the figures, from the run records. Each figure has a PDF, a PNG and a
+CSV of its plotted values. Published values are those of Viallard et al. (2024); all others come
+from this code. A bound on a network here rests on approximate SGLD draws, so it is an estimate of
+what the theorem would give and not a guarantee.
+"""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Something that the paper concludes from a figure, and the numbers that test it here."""
+
+    text: str
+    published: str
+    template: str  # receives `values`
+    values: Sequence[float]
+    holds: bool
+
+    def row(self) -> str:
+        if any(math.isnan(value) for value in self.values):
+            return f"| {self.text} | {self.published} | runs missing | not measured |"
+        ours = self.template.format(*self.values)
+        return f"| {self.text} | {self.published} | {ours} | {'yes' if self.holds else 'no'} |"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What the gallery says of a figure. A notebook shows it as its last line's result."""
+
+    coverage: str
+    claims: Sequence[Claim]
+
+    def _repr_markdown_(self) -> str:
+        header = ["| The paper's claim | Published | Here | Holds here |", "|---|---|---|---|"]
+        table = "\n".join([*header, *(claim.row() for claim in self.claims)])
+        return f"{self.coverage}\n\n{table}" if self.claims else self.coverage
+
+    def __repr__(self) -> str:
+        return self._repr_markdown_()
+
+
+def present(
+    study: Study,
+    number: int,
+    title: str,
+    notebook: str,
+    figure: Figure,
+    values: pd.DataFrame,
+    *,
+    runs: pd.DataFrame | None = None,
+    claims: Sequence[Claim] = (),
+) -> Entry:
+    """Footnote the figure with what lies behind it, and save it if the study has an `output`.
+
+    `values` becomes the CSV, and `runs` is the table of the figure's grid.
+    """
+    entry = Entry("It needs no recorded runs." if runs is None else _coverage(study, runs), claims)
+    protocol = "released" if runs is None else runs.protocol.iloc[0]
+    if runs is not None:
+        figure.supxlabel(_footnote(study, runs, values), size=6.5, color=GREY)
+    if study.output:
+        folder = Path(study.output).expanduser()
+        stem = f"figure_{number:02}" + ("" if protocol == "released" else f"_{protocol}")
+        write_atomically(
+            folder / f"{stem}.csv",
+            values.to_csv(index=False, float_format="%.6f", lineterminator="\n"),
+        )
+        # With no date in them, the files change only when the figure does.
+        for suffix, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=suffix, dpi=200, metadata=metadata)
+            write_atomically(folder / f"{stem}.{suffix}", buffer.getvalue())
+        described = "" if protocol == "released" else f" PROTOCOL={protocol}"
+        section = (
+            f"## Figure {number}: {title}\n\n![Figure {number}]({stem}.png)\n\n"
+            f"[PDF]({stem}.pdf), [CSV]({stem}.csv). Notebook: `notebooks/{notebook}.ipynb`. "
+            f"Command: `make figure-{number} PROFILE={study.profile}{described}`.\n\n{entry}\n"
+        )
+        _update_gallery(folder / "README.md", stem, section)
+    return entry
+
+
+def _coverage(study: Study, runs: pd.DataFrame) -> str:
+    finished, diverged = (runs.status != "missing").sum(), (runs.status == "diverged").sum()
+    grid = (
+        "the paper's grid"
+        if study.profile == "paper"
+        else f"the `{study.profile}` grid, a small part of the paper's"
+    )
+    text = f"Coverage: {finished:,} of the {len(runs):,} runs in {grid}; {diverged} diverged."
+    if "zoo_size" in runs and runs.zoo_size.notna().any():
+        size = runs.zoo_size.max()
+        text += f" Its predictors use a zoo of {size:,.0f} trainings; the paper's has 5,000."
+    return text
+
+
+def _footnote(study: Study, runs: pd.DataFrame, values: pd.DataFrame) -> str:
+    scale = study.scale
+    parts = [f"{scale.data[0].examples:,} training examples", f"{runs.protocol.iloc[0]} protocol"]
+    if "runs" not in values:
+        trainings = " and ".join(
+            f"{n:,}" for n in (runs.status == "done").groupby(runs.dataset, sort=False).sum()
+        )
+        return ", ".join(
+            [*parts, f"{trainings} trainings of at least {scale.zoo_iterations:,} steps."]
+        )
+    fewest, most = values.runs.min(), values.runs.max()
+    seeds = f"{most} seed{'s' * int(most != 1)}" if fewest == most else f"{fewest} to {most} seeds"
+    parts += [f"{scale.epochs} epochs", f"{seeds} a point"]
+    if "zoo_size" in runs and runs.zoo_size.notna().any():
+        parts.append(f"zoo of {runs.zoo_size.max():,.0f}")
+    return ", ".join(parts) + ".\nSGLD draws are approximate, so these values are not guarantees."
+
+
+def _update_gallery(path: Path, stem: str, section: str) -> None:
+    pieces = re.split(
+        r"\n<!-- (figure_\w+) -->\n", path.read_text("utf-8") if path.exists() else ""
+    )
+    sections = dict(zip(pieces[1::2], pieces[2::2], strict=True)) | {stem: section}
+    body = "".join(f"\n<!-- {name} -->\n{sections[name]}" for name in sorted(sections))
+    write_atomically(path, _INTRODUCTION + body)

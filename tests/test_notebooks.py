@@ -1,0 +1,154 @@
+"""The notebooks' structure, and the committed figures against the records."""
+
+import ast
+import json
+import re
+from dataclasses import fields
+
+import pandas as pd
+import pytest
+from papermill.exceptions import PapermillExecutionError
+
+from pacgibbs.experiments.campaign import with_needs
+from pacgibbs.experiments.study import Study
+from pacgibbs.experiments.tables import published
+from tools import figures
+from tools.notebooks import ROOT, all_notebooks
+
+NOTEBOOKS = all_notebooks()
+COMMITTED = ROOT / "paper_figures"
+every_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda each: each.path.stem)
+
+
+def drawing(number):
+    return next(notebook for notebook in NOTEBOOKS if number in notebook.figures)
+
+
+@every_notebook
+def test_parameters_are_literals_that_are_checked_and_used(notebook):
+    first, second, *rest = [cell for cell in notebook.content.cells if cell.cell_type == "code"]
+    assert (
+        first.source == notebook.source("parameters")
+        and "check_parameters(globals())" in second.source
+    )
+    defaults = {
+        node.targets[0].id: ast.literal_eval(node.value) for node in ast.parse(first.source).body
+    }
+    code = ast.parse("\n".join(cell.source for cell in (second, *rest)))
+    assert set(defaults) <= {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
+    assert all(defaults.get(field.name, field.default) == field.default for field in fields(Study))
+
+
+@every_notebook
+def test_outputs_are_committed_and_clean(notebook):
+    cells = [cell for cell in notebook.content.cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert not [out for cell in cells for out in cell.outputs if out.get("name") == "stderr"]
+    assert notebook.content.metadata.kernelspec.name == "python3"
+    assert str(ROOT) not in json.dumps(notebook.content)
+
+
+def test_links_lead_somewhere():
+    pages = {
+        path: path.read_text()
+        for path in [ROOT / "README.md", COMMITTED / "README.md", *ROOT.glob("docs/*.md")]
+    }
+    pages |= {
+        n.path: "\n".join(c.source for c in n.content.cells if c.cell_type == "markdown")
+        for n in NOTEBOOKS
+    }
+    links = [
+        (path, link)
+        for path, text in pages.items()
+        for link in re.findall(r"\]\(([\w./-]+\.\w+)[)#]", text)
+    ]
+    assert len(links) > 50 and not [
+        (path.name, link) for path, link in links if not (path.parent / link).exists()
+    ]
+
+
+def test_the_paper_profile_is_the_papers_whole_grid():
+    def count(number, kind="chain"):
+        runs = with_needs(figures.plan(Study(), [drawing(number)]))
+        return [run for run in runs if run.kind == kind and run.protocol == "released"]
+
+    assert sorted(number for notebook in NOTEBOOKS for number in notebook.figures) == list(
+        range(1, 12)
+    )
+    assert sum(run.chain_examples for run in count(2)) == 150 * 60000
+    assert sum(run.chain_examples for run in count(5)) == 3000 * 60000
+    assert set(count(3)) < set(count(5))
+    assert sum(not run.held_out for run in count(7, "zoo")) == 2 * 5000
+    assert sum(run.predictor.zoo_size == 5000 for run in count(8)) == 360
+    assert sum(not run.predictor for run in count(4)) == 2 * 5 * 12
+
+
+def test_every_published_run_is_in_a_grid_and_has_a_record():
+    store = Study(records=str(COMMITTED / "records")).store
+    runs = [
+        run
+        for name in ("released", "described")
+        for run in figures.plan(Study(protocol=name), NOTEBOOKS)
+    ]
+    assert store.manifest() <= {run.key for run in with_needs(runs) if store.read(run)}
+    assert sum(path.stat().st_size for path in store.folder.glob("*/*.json")) < 20e6
+
+
+def test_the_committed_figures_follow_from_the_records(tmp_path, monkeypatch):
+    monkeypatch.setenv("PACGIBBS_DATA", str(tmp_path / "no data here"))
+    figures.redraw(
+        Study(output=str(tmp_path)), [notebook for notebook in NOTEBOOKS if notebook.figures]
+    )
+    names = ["README.md", *(path.name for path in COMMITTED.glob("*.csv"))]
+    assert len(names) > 11
+    stale = [
+        name for name in names if (tmp_path / name).read_text() != (COMMITTED / name).read_text()
+    ]
+    assert not stale, "run `make publish` if the records or a notebook changed on purpose"
+
+
+def test_figure_2_reproduces_the_published_one():
+    ours, theirs = pd.read_csv(COMMITTED / "figure_02.csv"), published("figure_02")
+    assert list(ours) == list(theirs) and (ours.runs == 5).all()
+    both = ours.merge(theirs, on=["dataset", "bound", "alpha_index"]).query("alpha_index >= 3")
+    assert len(both) == 16
+    assert (
+        (both.bound_mean_x - both.bound_mean_y).abs() <= (2 * both.bound_sd_y).clip(lower=0.03)
+    ).all()
+
+
+def test_papermill_overrides_make_a_notebook_compute(tmp_path):
+    folders = {"records": str(tmp_path / "records"), "output": str(tmp_path)}
+    settings = {
+        "profile": "smoke",
+        "protocol": "described",
+        "compute": True,
+        "device": "cpu",
+        "jobs": 1,
+    }
+    drawing(2).execute(settings | folders, tmp_path / "copy.ipynb")
+    assert (pd.read_csv(tmp_path / "figure_02_described.csv").runs == 1).all()
+    assert (tmp_path / "figure_02_described.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_notebook_refuses_an_unknown_parameter_from_bare_papermill(tmp_path, monkeypatch):
+    monkeypatch.setattr("tools.notebooks.require_declared", lambda *_: None)
+    given = {"profile": "smoke", "compute": True, "records": str(tmp_path / "records"), "epoch": 3}
+    with pytest.raises(PapermillExecutionError, match="unknown parameter epoch"):
+        drawing(2).execute(given, tmp_path / "copy.ipynb")
+    assert not (tmp_path / "records").exists()
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("profile=huge", "profile must be one of"),
+        ("colour=red", "unknown parameter colour"),
+        ("figure=12", "figure must be"),
+        ("jobs=many", "jobs must"),
+    ],
+)
+def test_the_driver_refuses_bad_arguments_before_any_work(tmp_path, argument, message):
+    with pytest.raises(SystemExit, match=message):
+        figures.main("figures", argument, f"records={tmp_path}")
+    assert not any(tmp_path.iterdir())

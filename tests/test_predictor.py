@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from pacgibbs.predictor import (
+    Predictor,
+    balancing_weights,
+    fit_predictor,
+    merged_bins,
+    predictor_from,
+)
+from pacgibbs.randomness import stream
+
+
+def test_small_bins_merge_upwards_and_the_top_one_downwards():
+    gaps = torch.tensor(
+        [0.0] * 900 + [0.11] * 4 + [0.31] * 4 + [0.51] * 2 + [0.71] * 87 + [1.0] * 3
+    )
+    assert merged_bins(gaps).tolist() == [0] * 900 + [1] * 10 + [2] * 90
+
+
+@given(st.lists(st.floats(0, 1, width=32), min_size=1, max_size=400))
+def test_bins_are_ordered_large_enough_and_equally_likely(values):
+    gaps = torch.tensor(sorted(values))
+    bins = merged_bins(gaps)
+    assert (bins.diff() >= 0).all() and torch.bincount(bins).min() >= 0.01 * len(gaps)
+    assert np.allclose(torch.bincount(bins, balancing_weights(gaps)), 1 / (bins.max().item() + 1))
+
+
+@pytest.fixture(scope="module")
+def learnable():
+    weights = torch.randn(900, 12, generator=stream("weights"))
+    gaps = 0.3 * (weights[:, 0] / weights.norm(dim=1)).abs()
+    fit = fit_predictor(
+        weights[:700],
+        gaps[:700],
+        stream("fit"),
+        width=32,
+        epochs=30,
+        batch_size=32,
+        val_ratio=0.3,
+        lr=3e-3,
+    )
+    return fit, weights, gaps
+
+
+def test_it_learns_a_gap_that_can_be_learned(learnable):
+    fit, weights, gaps = learnable
+    error = (fit.predictor.predict(weights[700:]) - gaps[700:]).abs().mean()
+    assert error < 0.4 * (gaps[700:] - gaps.median()).abs().mean()
+
+
+def test_early_stopping_returns_the_best_epoch_and_not_the_last():
+    weights, gaps = torch.randn(100, 30, generator=stream(1)), torch.rand(100, generator=stream(2))
+    fit = fit_predictor(
+        weights, gaps, stream(3), width=32, epochs=40, batch_size=16, val_ratio=0.5, lr=1e-2
+    )
+    held = torch.randperm(100, generator=stream(3))[:50]
+    error = (fit.predictor.predict(weights[held]) - gaps[held]).abs().mean().item()
+    assert fit.best_epoch < 40 and error == pytest.approx(min(fit.validation_errors))
+
+
+@pytest.mark.parametrize("normalise", [True, False])
+def test_saved_arrays_compute_the_papers_architecture(learnable, normalise):
+    fit, weights, _ = learnable
+    predictor = predictor_from(fit.predictor.arrays())
+    hidden = [layer for inputs in (12, 32, 32) for layer in (nn.Linear(inputs, 32), nn.LeakyReLU())]
+    model = nn.Sequential(*hidden, nn.Linear(32, 1))
+    nn.utils.vector_to_parameters(
+        torch.cat([p.flatten() for p in predictor.layers]), model.parameters()
+    )
+    inputs = weights / weights.norm(dim=1, keepdim=True) if normalise else weights
+    expected = model(inputs * predictor.scale + predictor.shift).squeeze(1) ** 2
+    assert torch.allclose(predictor.predict(weights, normalise), expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("width", [16, 1024])
+def test_a_chains_gradient_does_not_depend_on_its_neighbours(width):
+    shapes = [
+        (7790,),
+        (7790,),
+        (width, 7790),
+        (width,),
+        *[(width, width), (width,)] * 2,
+        (1, width),
+        (1,),
+        (40, 7790),
+    ]
+    scale, shift, *layers, weights = (
+        torch.randn(shape, generator=stream(i)) / 30 for i, shape in enumerate(shapes)
+    )
+
+    def last_gradient(count):
+        rows = weights[-count:].clone().requires_grad_()
+        Predictor(scale, shift, layers).predict(rows).sum().backward()
+        return rows.grad[-1]
+
+    assert all(torch.equal(last_gradient(count), last_gradient(1)) for count in (3, 16, 30, 40))

@@ -1,0 +1,136 @@
+import json
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+from pacgibbs.data import Data
+from pacgibbs.experiments.runs import ZOO_SHARES, ChainRun, zoo
+from pacgibbs.experiments.store import DamagedRecordWarning, NewerFormatError, Record
+
+RUN = ChainRun(data=Data("mnist", "full"), seed=0, epochs=10, alpha=60000)
+RECORD = Record({"diverged": False, "test_error": 0.25}, {"seconds": 1})
+
+
+def test_keys_are_stable():
+    assert RUN.key == "cdde643810c281f0a5aa"
+    assert replace(RUN, alpha=60000.00000000002, seed=np.int64(0), prior_ratio=0).key == RUN.key
+
+
+def test_every_setting_changes_the_key_but_a_new_optional_one_does_not():
+    @dataclass(frozen=True, kw_only=True)
+    class Later(ChainRun):
+        novelty: int | None = None
+
+    assert Later(data=RUN.data, seed=0, epochs=10, alpha=60000).key == RUN.key
+    changes = {
+        "data": Data("mnist"),
+        "protocol": "described",
+        "seed": 1,
+        "epochs": 9,
+        "alpha": 60001,
+        "measure": "gap",
+        "role": "prior",
+        "prior_ratio": 0.5,
+        "beta": 0.0,
+    }
+    assert len(
+        {replace(RUN, **{name: value}).key for name, value in changes.items()} - {RUN.key}
+    ) == len(changes)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"alpha": 0},
+        {"measure": "norm"},
+        {"beta": 2},
+        {"variant": "D"},
+        {"protocol": "x"},
+        {"prior_ratio": 1},
+    ],
+)
+def test_a_senseless_run_is_refused(change):
+    with pytest.raises(ValueError, match=next(iter(change))):
+        replace(RUN, **change)
+
+
+def test_a_zoo_grows_without_changing_and_keeps_the_papers_proportions():
+    def counts(size):
+        ratios = [run.validation_ratio for run in zoo(RUN.data, "released", size, 8000)]
+        return [ratios.count(ratio) for ratio in ZOO_SHARES]
+
+    assert counts(13) == [1] * 13
+    assert counts(5000) == [1000] * 4 + [120] + [110] * 8
+    assert np.abs(np.array(counts(100)) - np.array(counts(5000)) / 50).max() <= 1
+    assert zoo(RUN.data, "released", 300, 8000)[:100] == zoo(RUN.data, "released", 100, 8000)
+
+
+def test_a_record_round_trips_also_after_a_union_merge(store):
+    assert store.read(RUN) is None
+    store.write(RUN, RECORD)
+    assert store.read(RUN) == RECORD
+    first = store.path(RUN).read_text()
+    store.write(RUN, Record({}, {}))
+    store.path(RUN).write_text(first + store.path(RUN).read_text())
+    assert store.read(RUN) == RECORD
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: b[:50],
+        lambda b: b"",
+        lambda b: b"[]",
+        lambda b: b"\xff\xfe\x00" + b,
+        lambda b: b.replace(b"0.25", b"0.15"),
+    ],
+)
+def test_a_damaged_record_is_named_and_counts_as_missing(store, damage):
+    store.write(RUN, RECORD)
+    store.path(RUN).write_bytes(damage(store.path(RUN).read_bytes()))
+    with pytest.warns(DamagedRecordWarning, match=RUN.key):
+        assert store.read(RUN) is None
+
+
+def test_a_record_under_another_runs_name_is_damaged(store):
+    other = replace(RUN, seed=1)
+    store.write(RUN, RECORD)
+    store.path(RUN).rename(store.path(other))
+    with pytest.warns(DamagedRecordWarning, match="another run"):
+        assert store.read(other) is None
+
+
+def test_a_newer_format_is_refused_and_not_taken_for_damage(store):
+    store.write(RUN, RECORD)
+    store.path(RUN).write_text(json.dumps({"format": 2}))
+    with pytest.raises(NewerFormatError, match="Upgrade"):
+        store.read(RUN)
+
+
+def test_a_failed_write_leaves_the_old_record_and_no_litter(store, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    store.write(RUN, RECORD)
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        store.write(RUN, Record({}, {}))
+    assert store.read(RUN) == RECORD and list(store.path(RUN).parent.iterdir()) == [store.path(RUN)]
+
+
+def test_saved_weights_round_trip_and_pickles_are_not_loaded(store):
+    store.write_weights(RUN, {"weights": np.arange(3.0)})
+    assert store.read_weights(RUN)["weights"].tolist() == [0, 1, 2]
+    np.savez(store.weights_path(RUN), format=1, weights=np.array([{"a": 1}]))
+    with pytest.warns(DamagedRecordWarning, match="allow_pickle"):
+        assert store.read_weights(RUN) is None
+
+
+def test_publishing_only_adds_finished_runs(store):
+    other = replace(RUN, seed=1)
+    store.write(RUN, RECORD)
+    assert store.manifest() is None and store.publish([RUN, other]) == 1
+    store.write(other, RECORD)
+    assert store.manifest() == {RUN.key}
+    assert store.publish([other]) == 1 and store.manifest() == {RUN.key, other.key}

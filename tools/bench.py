@@ -1,0 +1,201 @@
+"""make bench: the time of one whole SGLD step on 64 examples, four ways, on one thread.
+
+The contestants take turns in short rounds, so a busy moment on the machine slows them alike.
+Each is judged by its median round.
+"""
+
+import json
+import math
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import cache
+
+import posteriors
+import torch
+from torch import Tensor, nn
+
+from pacgibbs import network
+from pacgibbs.backends import Backend, choose_backend
+from pacgibbs.backends.grouped import Grouped
+from pacgibbs.data import Data
+from pacgibbs.experiments.campaign import local_workers
+from pacgibbs.experiments.worker import processor
+from pacgibbs.files import write_atomically
+from pacgibbs.protocols import RELEASED
+from pacgibbs.randomness import stream
+from pacgibbs.sampler import BATCH_SIZE, Batch, Chain, Row, run_epoch
+from pacgibbs.task import Split, Task, load_task
+from tools.notebooks import ROOT
+
+ALPHA, STEP_SIZE, ROUNDS = 60_000.0, 0.1, 7
+# A direct convolution's multiply-adds: forward, weight gradient and, after layer 1, input gradient.
+FLOP_PER_STEP = 2 * BATCH_SIZE * (2 * 26**2 * 250 + 3 * (12**2 + 10**2 + 8**2) * 2500)
+
+Round = Callable[[], int]  # does some steps, and says how many
+
+
+@cache
+def full_size_task() -> Task:
+    """The embedded sample five times over, to match a full set's memory and cache misses."""
+    task = load_task(Data("mnist"), choose_backend("cpu"))
+    train, test = (
+        Split(s.images.repeat(5, 1, 1), s.labels.repeat(5)) for s in (task.train, task.test)
+    )
+    return Task(task.backend, train, test)
+
+
+def ours(backend: Backend, count: int, steps: int) -> Round:
+    """The sampler's own epoch, for as many chains at once as a campaign would run."""
+    source = full_size_task()
+    splits = (
+        Split(s.images.to(backend.device), s.labels.to(backend.device))
+        for s in (source.train, source.test)
+    )
+    task = Task(backend, *splits)
+    chains = []
+    for i in range(count):
+        examples = torch.randperm(60_000, generator=stream("examples", i))[: steps * BATCH_SIZE]
+        start = network.initial_weights(stream("start", i))
+        chains.append(Chain(start.to(backend.device), ALPHA, examples.to(backend.device), str(i)))
+    rows = [Row(i, chain.start, STEP_SIZE, "bench") for i, chain in enumerate(chains)]
+
+    def objective(weights: Tensor, batch: Batch) -> Tensor:
+        return task.on_batch(weights, weights, batch, RELEASED).risk()
+
+    return lambda: len(run_epoch(objective, chains, rows)) * steps
+
+
+def plain_model() -> nn.Module:
+    layers = []
+    for inputs, stride in zip((1, 10, 10, 10), network.STRIDES, strict=True):
+        layers += [nn.Conv2d(inputs, 10, 5, stride, padding=1), nn.LeakyReLU()]
+    model = nn.Sequential(*layers, nn.AvgPool2d(8), nn.Flatten())
+    nn.utils.vector_to_parameters(network.initial_weights(stream("start", 0)), model.parameters())
+    return model
+
+
+def minibatch() -> tuple[Tensor, Tensor]:
+    train, index = full_size_task().train, torch.randint(60_000, (BATCH_SIZE,))
+    return train.images[index].unsqueeze(1), train.labels[index]
+
+
+def plain_pytorch(steps: int) -> Round:
+    model = plain_model()
+
+    def run() -> int:
+        for _ in range(steps):
+            images, labels = minibatch()
+            model.zero_grad()
+            network.bounded_cross_entropy(model(images), labels).mean().backward()
+            with torch.no_grad():
+                for weights in model.parameters():
+                    weights.add_(weights.grad, alpha=-STEP_SIZE)
+                    weights.add_(torch.randn_like(weights), alpha=math.sqrt(2 * STEP_SIZE / ALPHA))
+        return steps
+
+    return run
+
+
+def posteriors_package(steps: int) -> Round:
+    model = plain_model()
+
+    def log_posterior(
+        parameters: dict[str, Tensor], batch: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        scores = torch.func.functional_call(model, parameters, batch[0])
+        return -network.bounded_cross_entropy(scores, batch[1]).mean(), torch.tensor([])
+
+    sgld = posteriors.sgmcmc.sgld.build(log_posterior, lr=STEP_SIZE, temperature=1 / ALPHA)
+
+    def run() -> int:
+        state = sgld.init({name: weights.detach() for name, weights in model.named_parameters()})
+        for _ in range(steps):
+            state, _ = sgld.update(state, minibatch())
+        return steps
+
+    return run
+
+
+def seconds_per_step(run: Round) -> float:
+    began = time.perf_counter()
+    steps = run()
+    return (time.perf_counter() - began) / steps
+
+
+def worker_round(start_at: float) -> tuple[float, float]:
+    """One worker's steps a second, and its peak memory in GB."""
+    run = ours(full_size_task().backend, 5, 40)
+    time.sleep(max(0, start_at - time.time()))
+    rate = 1 / seconds_per_step(run)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return rate, peak * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def scaling() -> dict[str, float]:
+    """Two workers' throughput over one's, where "one" is each of the two in turn."""
+    from tools.bench import worker_round  # by name, so that a worker keeps its cached data
+
+    with local_workers(1) as first, local_workers(1) as second:
+
+        def measure(*pools: Executor) -> list[tuple[float, float]]:
+            start_at = time.time() + 0.05
+            return [job.result() for job in [pool.submit(worker_round, start_at) for pool in pools]]
+
+        measure(first, second)
+        ratios = []
+        for _ in range(ROUNDS):
+            before, together, after = measure(first), measure(first, second), measure(second)
+            ratios.append(sum(rate for rate, _ in together) / ((before[0][0] + after[0][0]) / 2))
+    return {
+        "two_worker_speedup": statistics.median(ratios),
+        "worker_peak_gb": max(peak for _, peak in together),
+    }
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    cpu = torch.device("cpu")
+    backend = choose_backend("cpu")
+    if backend.name != "kernel":
+        sys.exit("The benchmark needs the kernel, and so a C compiler.")
+    contestants = {
+        "kernel": ours(backend, 5, 30),
+        "kernel, one chain": ours(backend, 1, 80),
+        "grouped": ours(Grouped(cpu), 8, 3),
+        "plain": plain_pytorch(10),
+        "posteriors": posteriors_package(10),
+    }
+    if torch.cuda.is_available():
+        contestants["grouped, CUDA"] = ours(choose_backend("cuda"), 64, 30)
+    rounds = [
+        {name: seconds_per_step(run) for name, run in contestants.items()}
+        for _ in range(ROUNDS + 1)
+    ][1:]
+    step = {name: statistics.median(times[name] for times in rounds) for name in contestants}
+    result = {
+        "format": 1,
+        "processor": processor(cpu),
+        "torch": str(torch.__version__),
+        "ms_per_step": {name: 1e3 * seconds for name, seconds in step.items()},
+        "gflops": {name: FLOP_PER_STEP / seconds / 1e9 for name, seconds in step.items()},
+        "speedup_per_core": step["plain"] / step["kernel"],
+        **scaling(),
+    }
+    write_atomically(ROOT / "build" / "bench.json", json.dumps(result, indent=2) + "\n")
+    print(f"{result['processor']}, torch {result['torch']}, one thread")
+    print(f"{'':20}{'ms a step':>10}{'GFLOP/s':>10}{'over plain':>12}")
+    for name, seconds in step.items():
+        rate, ratio = result["gflops"][name], step["plain"] / seconds
+        print(f"{name:20}{1e3 * seconds:10.2f}{rate:10.1f}{ratio:11.1f}x")
+    print(f"GFLOP/s counts a direct convolution's {FLOP_PER_STEP / 1e6:.0f} MFLOP a step.")
+    print(
+        "Two workers: {two_worker_speedup:.2f}x one, {worker_peak_gb:.2f} GB each.".format(**result)
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Reading a notebook's grid without running it, and running it through papermill."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from jupyter_client import AsyncKernelManager
+from nbclient import NotebookClient
+
+from pacgibbs.experiments.parameters import assigned_names, require_declared
+from pacgibbs.experiments.runs import Run
+from pacgibbs.files import write_atomically
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Notebook:
+    path: Path
+
+    @cached_property
+    def content(self) -> nbformat.NotebookNode:
+        return nbformat.read(self.path, as_version=4)
+
+    @property
+    def figures(self) -> list[int]:
+        return self.content.metadata.get("pacgibbs", {}).get("figures", [])
+
+    @property
+    def parameters(self) -> list[str]:
+        return assigned_names(self.source("parameters"))
+
+    def source(self, tag: str) -> str:
+        tagged = (cell for cell in self.content.cells if tag in cell.metadata.get("tags", ()))
+        return "\n".join(cell.source for cell in tagged)
+
+    def grid(self, overrides: Mapping[str, Any]) -> list[Run]:
+        """The list `runs`, as the cells tagged "grid" define it."""
+        require_declared(overrides, self.parameters)
+        namespace: dict[str, Any] = {}
+        exec(self.source("parameters"), namespace)
+        namespace.update(overrides)
+        exec(self.source("grid"), namespace)
+        return namespace.get("runs", [])
+
+    def execute(self, overrides: Mapping[str, Any], copy: Path) -> None:
+        """Run with papermill. The executed copy is kept even if a cell fails, to show where."""
+        require_declared(overrides, self.parameters)
+        with tempfile.TemporaryDirectory() as folder:
+            executed = Path(folder, self.path.name)
+            try:
+                papermill.execute_notebook(
+                    self.path,
+                    executed,
+                    dict(overrides),
+                    cwd=self.path.parent,
+                    progress_bar=False,
+                    request_save_on_cell_execute=False,
+                    **_kernel(folder),
+                )
+            finally:
+                if executed.exists():
+                    write_atomically(copy, executed.read_bytes())
+
+    def refresh(self) -> None:
+        """Run with the defaults, and store the outputs in the notebook itself."""
+        resources = {"metadata": {"path": self.path.parent}}
+        with tempfile.TemporaryDirectory() as folder:
+            options = {"record_timing": False, "coalesce_streams": True, **_kernel(folder)}
+            NotebookClient(self.content, resources=resources, **options).execute()
+        self.content.metadata.language_info = {"name": "python"}
+        write_atomically(self.path, nbformat.writes(self.content) + "\n")
+
+
+def all_notebooks() -> list[Notebook]:
+    return [Notebook(path) for path in sorted(ROOT.glob("notebooks/*.ipynb"))]
+
+
+def _kernel(folder: str) -> dict[str, Any]:
+    """A kernel on private socket files. Over TCP, two that start together can pick one port."""
+
+    class Manager(AsyncKernelManager):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(transport="ipc", ip=f"{folder}/kernel", **options)
+
+    return {"kernel_name": "python3", "kernel_manager_class": Manager}
