@@ -3,6 +3,7 @@
 Usage: python -m tools.figures COMMAND [figure=N] [parameter=value ...]
 """
 
+import statistics
 import sys
 import time
 import warnings
@@ -70,8 +71,8 @@ def status(study: Study, notebooks: Sequence[Notebook]) -> None:
         run.key: record for run in grids["All, each run once"] if (record := store.read(run))
     }
     timed = [run for run in grids["All, each run once"] if run.key in records]
-    spent = sum(records[run.key].provenance["seconds"] for run in timed)
-    pace = spent / sum(run.cost for run in timed) if timed else SECONDS_PER_STEP
+    paces = [records[run.key].provenance["seconds"] / run.cost for run in timed]
+    pace = statistics.median(paces or [SECONDS_PER_STEP])
     print(f"Profile {study.profile}, protocol {study.protocol}")
     print(f"{'':24}{'done':>8}{'left':>8}{'core-hours left':>18}")
     for label, runs in grids.items():
