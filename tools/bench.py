@@ -10,11 +10,11 @@ import resource
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import cache
 
-import posteriors
 import torch
 from torch import Tensor, nn
 
@@ -101,6 +101,8 @@ def plain_pytorch(steps: int) -> Round:
 
 
 def posteriors_package(steps: int) -> Round:
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # pages of them
+        import posteriors
     model = plain_model()
 
     def log_posterior(

@@ -120,6 +120,7 @@ def bars(
     axes.barh(rows, summary.test_risk_mean, 0.45, color=COLOURS[4])
     for quantity, offset in (("bound", -0.2), ("test_risk", 0.1)):
         mean, deviation = summary[f"{quantity}_mean"], summary[f"{quantity}_sd"]
+        deviation = deviation.where(summary.runs > 1)
         axes.errorbar(mean, rows + offset, xerr=deviation, fmt="none", color="black", **whisker)
     if published is not None:
         axes.plot(published, rows, "d", color="black", markerfacecolor="white", zorder=3)
