@@ -1,5 +1,7 @@
 import math
+import os
 import platform
+import shutil
 from functools import cache
 
 import numpy as np
@@ -17,6 +19,9 @@ X86 = platform.machine() == "x86_64"
 AVX2 = X86 and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
+HAS_COMPILER = bool(os.environ.get("CC") or shutil.which("cc"))
+
+
 def only_if(condition, name, reason):
     return pytest.param(name, marks=pytest.mark.skipif(not condition, reason=reason))
 
@@ -25,6 +30,8 @@ def only_if(condition, name, reason):
 def build(name):
     if name in ("cpu", "cuda"):
         return Grouped(torch.device(name))
+    if not HAS_COMPILER:
+        pytest.skip("there is no C compiler")
     return Kernel(compiler.load_library(name))
 
 
@@ -154,7 +161,9 @@ def test_without_a_compiler_it_falls_back_and_says_so_once(monkeypatch, command)
     assert names == ["grouped", "grouped"] and len(caught) == 1
 
 
-@pytest.mark.skipif(not AVX2, reason="needs two processor types that both run here")
+@pytest.mark.skipif(
+    not (AVX2 and HAS_COMPILER), reason="needs two processor types that both run here"
+)
 def test_each_processor_type_has_its_own_cached_binary(monkeypatch, tmp_path):
     monkeypatch.setenv("PACGIBBS_CACHE", str(tmp_path))
     sizes = {
@@ -165,6 +174,6 @@ def test_each_processor_type_has_its_own_cached_binary(monkeypatch, tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a CUDA device")
 def test_asking_for_absent_cuda_is_an_error():
-    assert backends.choose_backend("auto").name == "kernel"
+    assert backends.choose_backend("auto").name == ("kernel" if HAS_COMPILER else "grouped")
     with pytest.raises(ValueError, match="no CUDA device"):
         backends.choose_backend("cuda")

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import shutil
 from dataclasses import fields
 
 import pandas as pd
@@ -152,3 +153,9 @@ def test_the_driver_refuses_bad_arguments_before_any_work(tmp_path, argument, me
     with pytest.raises(SystemExit, match=message):
         figures.main("figures", argument, f"records={tmp_path}")
     assert not any(tmp_path.iterdir())
+
+
+def test_redrawing_refuses_a_store_that_has_lost_a_published_record(tmp_path):
+    shutil.copy(COMMITTED / "records" / "manifest.txt", tmp_path)
+    with pytest.raises(SystemExit, match=r"published records are missing or damaged.*\.json"):
+        figures.main("redraw", f"records={tmp_path}")

@@ -37,6 +37,14 @@ def figures(study: Study, notebooks: Sequence[Notebook]) -> None:
 
 
 def redraw(study: Study, notebooks: Sequence[Notebook]) -> None:
+    store = study.store
+    published = store.manifest() or frozenset()
+    runs = with_needs(plan(study, notebooks))
+    if lost := [run for run in runs if run.key in published and not store.read(run)]:
+        raise ValueError(
+            f"{len(lost)} published records are missing or damaged, such as {store.path(lost[0])}. "
+            f"Restore them with git, or recompute them with `make figures PROFILE={study.profile}`."
+        )
     for protocol in PROTOCOLS:
         earlier = [
             n

@@ -60,10 +60,9 @@ def neural_measure(predictor: Predictor, normalise: bool) -> Measure:
 
 
 def _perceptron(inputs: Tensor, layers: Sequence[Tensor]) -> Tensor:
-    columns = inputs.T.contiguous()
     for matrix, bias in zip(layers[:-2:2], layers[1:-2:2], strict=True):
-        columns = functional.leaky_relu(torch.addmm(bias.unsqueeze(1), matrix, columns))
-    return ((columns.T.contiguous() * layers[-2]).sum(1) + layers[-1]).square()
+        inputs = functional.leaky_relu(functional.linear(inputs, matrix, bias))
+    return ((inputs * layers[-2]).sum(1) + layers[-1]).square()
 
 
 def merged_bins(gaps: Tensor) -> Tensor:
@@ -137,9 +136,7 @@ def fit_predictor(
             scale = gain / (variance + _EPSILON).sqrt()
             current = Predictor(scale, offset - mean * scale, [layer.clone() for layer in layers])
             predicted = _perceptron(inputs[validation] * scale + current.shift, layers)
-            errors.append(
-                float(functional.l1_loss(predicted, gaps[validation]))
-            )
+            errors.append(float(functional.l1_loss(predicted, gaps[validation])))
         if errors[-1] < (errors[best[0] - 1] if best else math.inf):
             best = (epoch, current)
     if best is None:

@@ -24,35 +24,39 @@ typedef struct {
 
 typedef struct {
     int in, out, stride, points;
-    int parameters;               /* where its weights start in the flat vector */
-    int inputs, filters, signs;   /* where its share of each workspace array starts */
+    int parameters;             /* where its weights start in the flat vector */
+    int inputs, filters, signs; /* where its share of each workspace array starts */
     Transforms t;
 } Layer;
 
 /* A row of transformed inputs has two halves of `stride * CHANNELS` values at each point. */
 enum { INPUTS_2 = 8 * 26 * 40, INPUTS_3 = 9 * 12 * 20, INPUTS_4 = 8 * 10 * 20 };
 enum { FILTERS_2 = 8 * 1000, FILTERS_3 = 9 * 500, FILTERS_4 = 8 * 500 };
-static const Layer L2 = {26, 12, 2, 8, 260, 0, 0, 26 * 26, TRANSFORMS_2};
-static const Layer L3 = {12, 10, 1, 9, 2770, INPUTS_2, FILTERS_2, 26 * 26 + 144, TRANSFORMS_3};
-static const Layer L4 = {10, 8, 1, 8, 5280, INPUTS_2 + INPUTS_3, FILTERS_2 + FILTERS_3,
-                         26 * 26 + 144 + 100, TRANSFORMS_4};
+static const Layer L2 = {.in = 26, .out = 12, .stride = 2, .points = 8, .t = TRANSFORMS_2,
+                         .parameters = 260, .inputs = 0, .filters = 0, .signs = 26 * 26};
+static const Layer L3 = {.in = 12, .out = 10, .stride = 1, .points = 9, .t = TRANSFORMS_3,
+                         .parameters = 2770, .inputs = INPUTS_2, .filters = FILTERS_2,
+                         .signs = 26 * 26 + 12 * 12};
+static const Layer L4 = {.in = 10, .out = 8, .stride = 1, .points = 8, .t = TRANSFORMS_4,
+                         .parameters = 5280, .inputs = INPUTS_2 + INPUTS_3,
+                         .filters = FILTERS_2 + FILTERS_3, .signs = 26 * 26 + 12 * 12 + 10 * 10};
 
 typedef vec Pixel[CHANNELS];
 
 /* About 1.1 MB with 16 lanes, to stay inside the second-level cache. */
 typedef struct {
-    vec image[SIDE + 2][SIDE + 2];                /* with its zero border */
-    Pixel row[SIDE_1];                            /* one row of activations, or their gradient */
-    vec inputs[INPUTS_2 + INPUTS_3 + INPUTS_4];   /* [point][row][phase, channel][half] */
-    vec products[8 * 12 * 20];                    /* [point][row][channel][half] */
-    bits signs[26 * 26 + 144 + 100 + 64];         /* bit c: channel c of this pixel is not positive */
-    vec sums[256];                                /* per-lane sums waiting to be added up */
+    vec image[SIDE + 2][SIDE + 2];              /* with its zero border */
+    Pixel row[SIDE_1];                          /* one row of activations, or their gradient */
+    vec inputs[INPUTS_2 + INPUTS_3 + INPUTS_4]; /* [point][row][phase, channel][half] */
+    vec products[8 * 12 * 20];                  /* [point][row][channel][half] */
+    bits signs[26 * 26 + 144 + 100 + 64];       /* bit c: channel c of this pixel is not positive */
+    vec sums[256];                              /* per-lane sums waiting to be added up */
     vec first_gradient[WEIGHTS_1];
     vec bias_gradient[4][CHANNELS];
     Pixel logits;
     float first_filters[FILTER][CHANNELS];
     float filters[FILTERS_2 + FILTERS_3 + FILTERS_4]; /* [point][tap row][phase, in][out] */
-    float filter_gradient[FILTERS_2 + FILTERS_3 + FILTERS_4 + 16];
+    float filter_gradient[FILTERS_2 + FILTERS_3 + FILTERS_4 + 16]; /* see add_filter_gradient */
 } Workspace;
 
 INLINE int depth(const Layer *l) { return l->stride * CHANNELS; }
@@ -105,15 +109,17 @@ INLINE int filter_index(const Layer *l, int out, int in, int ky, int kx) {
     return (ky * depth(l) + kx % l->stride * CHANNELS + in) * CHANNELS + out;
 }
 
-#define EACH_WEIGHT \
-    for (int out = 0, at = l->parameters; out < CHANNELS; out++) \
-        for (int in = 0; in < CHANNELS; in++) \
-            UNROLLED(ky, TAPS) UNROLLED(kx, TAPS)
+#define EACH_WEIGHT                                                                                \
+    for (int out = 0, at = l->parameters; out < CHANNELS; out++)                                   \
+        for (int in = 0; in < CHANNELS; in++)                                                      \
+            UNROLLED(ky, TAPS)                                                                     \
+                UNROLLED(kx, TAPS)
 
 INLINE void transform_filters(Workspace *s, const Layer *l, const float *weights) {
     const int count = filter_count(l), taps = l->points - l->out / 2 + 1;
     float by_tap[3000] = {0};
-    EACH_WEIGHT by_tap[kx / l->stride * count + filter_index(l, out, in, ky, kx)] = weights[at++];
+    EACH_WEIGHT
+        by_tap[kx / l->stride * count + filter_index(l, out, in, ky, kx)] = weights[at++];
     for (int p = 0; p < l->points; p++)
         for (int i = 0; i < count; i++) {
             float sum = 0;
@@ -125,16 +131,19 @@ INLINE void transform_filters(Workspace *s, const Layer *l, const float *weights
 INLINE void write_gradient(Workspace *s, const Layer *l, float *gradient) {
     const int count = filter_count(l), taps = l->points - l->out / 2 + 1;
     float by_tap[3000] = {0};
-    /* filter_gradient is [point][block of 5 inputs][tap row][input][out]: see backward_products */
+    /* filter_gradient is [point][block of 5 inputs][tap row][input][out]. */
     for (int p = 0; p < l->points; p++)
         for (int block = 0; block < depth(l) / 5; block++)
             for (int ky = 0; ky < TAPS; ky++) {
-                const float *from = s->filter_gradient + l->filters + p * count + block * 250 + ky * 50;
+                const float *from =
+                    s->filter_gradient + l->filters + p * count + block * 250 + ky * 50;
                 float *to = by_tap + (ky * depth(l) + block * 5) * CHANNELS;
                 UNROLLED(tap, taps)
-                    for (int i = 0; i < 50; i++) to[tap * count + i] += l->t.weight[p][tap] * from[i];
+                    for (int i = 0; i < 50; i++)
+                        to[tap * count + i] += l->t.weight[p][tap] * from[i];
             }
-    EACH_WEIGHT gradient[at++] = by_tap[kx / l->stride * count + filter_index(l, out, in, ky, kx)];
+    EACH_WEIGHT
+        gradient[at++] = by_tap[kx / l->stride * count + filter_index(l, out, in, ky, kx)];
 }
 
 /* ---- Forward ---- */
@@ -144,7 +153,8 @@ INLINE void load_images(Workspace *s, const float *images, const int64_t *index,
         vec block[LANES];
         /* Spare lanes repeat the first example; their share of the gradient is zero. */
         UNROLLED(lane, LANES)
-            memcpy(block + lane, images + index[lane < count ? lane : 0] * SIDE * SIDE + pixel, sizeof(vec));
+            memcpy(block + lane, images + index[lane < count ? lane : 0] * SIDE * SIDE + pixel,
+                   sizeof(vec));
         transpose(block);
         UNROLLED(i, LANES) s->image[(pixel + i) / SIDE + 1][(pixel + i) % SIDE + 1] = block[i];
     }
@@ -157,11 +167,14 @@ INLINE void first_layer_row(Workspace *s, const float *weights, int y) {
             const int first = block * BLOCK;
             vec tile[BLOCK][2];
             UNROLLED(c, BLOCK) tile[c][0] = tile[c][1] = splat(weights[WEIGHTS_1 + first + c]);
-            _Pragma("GCC unroll 1") for (int ky = 0; ky < TAPS; ky++)
+#pragma GCC unroll 1
+            for (int ky = 0; ky < TAPS; ky++)
                 UNROLLED(kx, TAPS)
-                    add_products(tile, &s->image[y + ky][x + kx], &s->first_filters[ky * TAPS + kx][first], 1, 0, 1);
-            UNROLLED(c, BLOCK) UNROLLED(i, 2)
-                s->row[x + i][first + c] = activate(tile[c][i], signs + i, first + c);
+                    add_products(tile, &s->image[y + ky][x + kx],
+                                 &s->first_filters[ky * TAPS + kx][first], 1, 0, 1);
+            UNROLLED(c, BLOCK)
+                UNROLLED(i, 2)
+                    s->row[x + i][first + c] = activate(tile[c][i], signs + i, first + c);
         }
         UNROLLED(i, 2) s->signs[y * SIDE_1 + x + i] = signs[i];
     }
@@ -177,8 +190,10 @@ INLINE void row_to_inputs(Workspace *s, const Layer *l, int y) {
                     int x = column(l, half, phase, j);
                     values[j] = x >= 0 && x < l->in ? s->row[x][c] : splat(0);
                 }
-                to_points(points, l->points, &l->t.into[0][0], MAX_POINTS, values, l->points, l->points == 8);
-                UNROLLED(p, l->points) inputs_at(s, l, p, y)[(phase * CHANNELS + c) * 2 + half] = points[p];
+                to_points(points, l->points, &l->t.into[0][0], MAX_POINTS, values, l->points,
+                          l->points == 8);
+                UNROLLED(p, l->points)
+                    inputs_at(s, l, p, y)[(phase * CHANNELS + c) * 2 + half] = points[p];
             }
 }
 
@@ -187,12 +202,17 @@ INLINE void forward_products(Workspace *s, const Layer *l) {
         for (int y = 0; y < l->out; y++) {
             /* Tap rows that fall on the zero border are skipped. */
             const int top = y * l->stride - 1, from = max(0, -top), to = min(TAPS, l->in - top);
-            const float *filters = s->filters + l->filters + (p * TAPS + from) * depth(l) * CHANNELS;
+            const float *filters =
+                s->filters + l->filters + (p * TAPS + from) * depth(l) * CHANNELS;
             for (int first = 0; first < CHANNELS; first += BLOCK) {
                 vec tile[BLOCK][2];
                 UNROLLED(c, BLOCK) tile[c][0] = tile[c][1] = splat(0);
-                add_products(tile, inputs_at(s, l, p, top + from), filters + first, (to - from) * depth(l), CHANNELS, 1);
-                UNROLLED(c, BLOCK) UNROLLED(half, 2) products_at(s, l, p, y)[(first + c) * 2 + half] = in_register(tile[c][half]);
+                add_products(tile, inputs_at(s, l, p, top + from), filters + first,
+                             (to - from) * depth(l), CHANNELS, 1);
+                UNROLLED(c, BLOCK)
+                    UNROLLED(half, 2)
+                        products_at(s, l, p, y)[(first + c) * 2 + half] =
+                            in_register(tile[c][half]);
             }
         }
 }
@@ -207,7 +227,8 @@ INLINE void products_to_row(Workspace *s, const Layer *l, const float *weights, 
             UNROLLED(p, l->points) points[p] = products_at(s, l, p, y)[c * 2 + half];
             from_points(values, width, &l->t.out[0][0], 6, points, l->points, 1);
             const float bias = weights[l->parameters + FILTERS * FILTER + c];
-            UNROLLED(j, width) s->row[half * width + j][c] = activate(values[j] + bias, signs + j, c);
+            UNROLLED(j, width)
+                s->row[half * width + j][c] = activate(values[j] + bias, signs + j, c);
         }
         UNROLLED(j, width) s->signs[l->signs + y * l->out + half * width + j] = signs[j];
     }
@@ -251,16 +272,22 @@ INLINE void add_filter_gradient(Workspace *s, const Layer *l, int p) {
             const int from = ky == 0, to = min(l->out, (l->in - ky) / l->stride + 1);
             for (int first = 0; first < CHANNELS; first += SPAN) {
                 vec tile[5][SPAN];
-                UNROLLED(i, 5) UNROLLED(c, SPAN) tile[i][c] = splat(0);
+                UNROLLED(i, 5)
+                    UNROLLED(c, SPAN) tile[i][c] = splat(0);
                 for (int y = from; y < to; y++) {
                     const vec *inputs = inputs_at(s, l, p, y * l->stride + ky - 1) + block * 10;
-                    UNROLLED(half, 2) add_outer(tile, inputs + half, products_at(s, l, p, y) + first * 2 + half, 2);
+                    UNROLLED(half, 2)
+                        add_outer(tile, inputs + half, products_at(s, l, p, y) + first * 2 + half,
+                                  2);
                 }
-                UNROLLED(i, 5) UNROLLED(c, SPAN) s->sums[(ky * 5 + i) * CHANNELS + first + c] = in_register(tile[i][c]);
+                UNROLLED(i, 5)
+                    UNROLLED(c, SPAN)
+                        s->sums[(ky * 5 + i) * CHANNELS + first + c] = in_register(tile[i][c]);
             }
         }
         /* The last six of the 256 sums stay zero, so adding them to the next block is harmless. */
-        add_lane_sums(s->filter_gradient + l->filters + p * filter_count(l) + block * 250, s->sums, 256);
+        add_lane_sums(s->filter_gradient + l->filters + p * filter_count(l) + block * 250, s->sums,
+                      256);
     }
 }
 
@@ -270,15 +297,20 @@ INLINE void backward_products(Workspace *s, const Layer *l) {
         const float *filters = s->filters + l->filters + p * filter_count(l);
         for (int row = 0; row < l->in; row++) {
             /* The output rows whose five taps reach this input row. */
-            const int from = max(0, row + l->stride - 4) / l->stride, to = min(l->out - 1, (row + 1) / l->stride);
+            const int from = max(0, row + l->stride - 4) / l->stride,
+                      to = min(l->out - 1, (row + 1) / l->stride);
             for (int first = 0; first < depth(l); first += BLOCK) {
                 vec tile[BLOCK][2];
                 UNROLLED(c, BLOCK) tile[c][0] = tile[c][1] = splat(0);
                 for (int y = from; y <= to; y++) {
                     const int ky = row + 1 - y * l->stride;
-                    add_products(tile, products_at(s, l, p, y), filters + (ky * depth(l) + first) * CHANNELS, CHANNELS, 1, CHANNELS);
+                    add_products(tile, products_at(s, l, p, y),
+                                 filters + (ky * depth(l) + first) * CHANNELS, CHANNELS, 1,
+                                 CHANNELS);
                 }
-                UNROLLED(c, BLOCK) UNROLLED(half, 2) inputs_at(s, l, p, row)[(first + c) * 2 + half] = tile[c][half];
+                UNROLLED(c, BLOCK)
+                    UNROLLED(half, 2)
+                        inputs_at(s, l, p, row)[(first + c) * 2 + half] = tile[c][half];
             }
         }
     }
@@ -289,16 +321,19 @@ INLINE void inputs_to_row(Workspace *s, const Layer *l, int y) {
         for (int c = 0; c < CHANNELS; c++) {
             vec values[2][MAX_POINTS], points[MAX_POINTS];
             UNROLLED(half, 2) {
-                UNROLLED(p, l->points) points[p] = inputs_at(s, l, p, y)[(phase * CHANNELS + c) * 2 + half];
-                from_points(values[half], l->points, &l->t.into[0][0], MAX_POINTS, points, l->points, l->points == 8);
+                UNROLLED(p, l->points)
+                    points[p] = inputs_at(s, l, p, y)[(phase * CHANNELS + c) * 2 + half];
+                from_points(values[half], l->points, &l->t.into[0][0], MAX_POINTS, points,
+                            l->points, l->points == 8);
             }
             /* The halves overlap in the middle, where their gradients add. */
             const int width = l->out / 2;
             UNROLLED(j, width + l->points) {
                 const int x = column(l, 0, phase, j);
                 if (x < 0 || x >= l->in) continue;
-                s->row[x][c] = j < width ? values[0][j]
-                    : j < l->points ? values[0][j] + values[1][j - width] : values[1][j - width];
+                s->row[x][c] = j < width       ? values[0][j]
+                               : j < l->points ? values[0][j] + values[1][j - width]
+                                               : values[1][j - width];
             }
         }
 }
@@ -306,14 +341,18 @@ INLINE void inputs_to_row(Workspace *s, const Layer *l, int y) {
 INLINE void add_first_gradient(Workspace *s, int y) {
     vec bias[CHANNELS] = {0};
     for (int x = 0; x < SIDE_1; x++)
-        UNROLLED(c, CHANNELS) bias[c] += s->row[x][c] = deactivate(s->row[x][c], s->signs[y * SIDE_1 + x], c);
+        UNROLLED(c, CHANNELS)
+            bias[c] += s->row[x][c] = deactivate(s->row[x][c], s->signs[y * SIDE_1 + x], c);
     UNROLLED(c, CHANNELS) s->bias_gradient[0][c] += bias[c];
     for (int first = 0; first < CHANNELS; first += SPAN)
         for (int ky = 0; ky < TAPS; ky++) {
             vec tile[TAPS][SPAN], *sums = s->first_gradient + first * FILTER + ky * TAPS;
-            UNROLLED(kx, TAPS) UNROLLED(c, SPAN) tile[kx][c] = sums[c * FILTER + kx];
-            for (int x = 0; x < SIDE_1; x++) add_outer(tile, opaque(&s->image[y + ky][x]), &s->row[x][first], 1);
-            UNROLLED(kx, TAPS) UNROLLED(c, SPAN) sums[c * FILTER + kx] = tile[kx][c];
+            UNROLLED(kx, TAPS)
+                UNROLLED(c, SPAN) tile[kx][c] = sums[c * FILTER + kx];
+            for (int x = 0; x < SIDE_1; x++)
+                add_outer(tile, opaque(&s->image[y + ky][x]), &s->row[x][first], 1);
+            UNROLLED(kx, TAPS)
+                UNROLLED(c, SPAN) sums[c * FILTER + kx] = tile[kx][c];
         }
 }
 
@@ -323,14 +362,17 @@ static void backward(Workspace *s) {
         UNROLLED(c, CHANNELS) s->row[x][c] = s->logits[c] * (1.0f / (SIDE_4 * SIDE_4));
     for (int y = 0; y < SIDE_4; y++) row_to_products(s, &L4, s->bias_gradient[3], y);
     backward_products(s, &L4);
-    for (int y = 0; y < L4.in; y++) inputs_to_row(s, &L4, y), row_to_products(s, &L3, s->bias_gradient[2], y);
+    for (int y = 0; y < L4.in; y++)
+        inputs_to_row(s, &L4, y), row_to_products(s, &L3, s->bias_gradient[2], y);
     backward_products(s, &L3);
-    for (int y = 0; y < L3.in; y++) inputs_to_row(s, &L3, y), row_to_products(s, &L2, s->bias_gradient[1], y);
+    for (int y = 0; y < L3.in; y++)
+        inputs_to_row(s, &L3, y), row_to_products(s, &L2, s->bias_gradient[1], y);
     backward_products(s, &L2);
     for (int y = 0; y < SIDE_1; y++) inputs_to_row(s, &L2, y), add_first_gradient(s, y);
 }
 
-/* Each loss returns its sum over `count` lanes, and replaces the logits by `scale` times its gradient. */
+/* Each loss returns its sum over `count` lanes, and replaces the logits by `scale` times its
+ * gradient. */
 
 static double sum_of_logits(Workspace *s, int count, float scale) {
     double total = 0;
@@ -342,17 +384,20 @@ static double sum_of_logits(Workspace *s, int count, float scale) {
     return total;
 }
 
-static double bounded_cross_entropy(Workspace *s, const int64_t *labels, const int64_t *index, int count, float scale) {
+static double bounded_cross_entropy(Workspace *s, const int64_t *labels, const int64_t *index,
+                                    int count, float scale) {
     const float least = expf(-4), range = 1 - 2 * least;
     double total = 0;
     for (int lane = 0; lane < LANES; lane++) {
         const int label = labels[index[lane < count ? lane : 0]];
         float top = s->logits[0][lane], sum = 0, odds[CHANNELS];
-        for (int c = 1; c < CHANNELS; c++) top = s->logits[c][lane] > top ? s->logits[c][lane] : top;
+        for (int c = 1; c < CHANNELS; c++)
+            top = s->logits[c][lane] > top ? s->logits[c][lane] : top;
         for (int c = 0; c < CHANNELS; c++) sum += odds[c] = expf(s->logits[c][lane] - top);
         const float correct = odds[label] / sum, squeezed = least + range * correct;
         const float pull = lane < count ? scale * range * correct / (4 * squeezed) : 0;
-        for (int c = 0; c < CHANNELS; c++) s->logits[c][lane] = pull * (odds[c] / sum - (c == label));
+        for (int c = 0; c < CHANNELS; c++)
+            s->logits[c][lane] = pull * (odds[c] / sum - (c == label));
         if (lane < count) total -= logf(squeezed) / 4;
     }
     return total;
@@ -361,15 +406,19 @@ static double bounded_cross_entropy(Workspace *s, const int64_t *labels, const i
 static void prepare(Workspace *s, const float *weights) {
     for (int c = 0; c < CHANNELS; c++)
         for (int tap = 0; tap < FILTER; tap++) s->first_filters[tap][c] = weights[c * FILTER + tap];
-    transform_filters(s, &L2, weights), transform_filters(s, &L3, weights), transform_filters(s, &L4, weights);
+    transform_filters(s, &L2, weights), transform_filters(s, &L3, weights),
+        transform_filters(s, &L4, weights);
 }
 
 static void collect_gradient(Workspace *s, float *gradient) {
-    const int biases[4] = {WEIGHTS_1, L3.parameters - CHANNELS, L4.parameters - CHANNELS, PARAMETERS - CHANNELS};
+    const int biases[4] = {WEIGHTS_1, L3.parameters - CHANNELS, L4.parameters - CHANNELS,
+                           PARAMETERS - CHANNELS};
     for (int i = 0; i < WEIGHTS_1; i++) gradient[i] = lane_sum(s->first_gradient[i]);
     for (int layer = 0; layer < 4; layer++)
-        for (int c = 0; c < CHANNELS; c++) gradient[biases[layer] + c] = lane_sum(s->bias_gradient[layer][c]);
-    write_gradient(s, &L2, gradient), write_gradient(s, &L3, gradient), write_gradient(s, &L4, gradient);
+        for (int c = 0; c < CHANNELS; c++)
+            gradient[biases[layer] + c] = lane_sum(s->bias_gradient[layer][c]);
+    write_gradient(s, &L2, gradient), write_gradient(s, &L3, gradient),
+        write_gradient(s, &L4, gradient);
 }
 
 /* ---- Entry points. The workspace starts zeroed and is aligned to 64 bytes. ---- */
@@ -404,8 +453,9 @@ void logits(Workspace *s, int64_t chains, int64_t count, const float *weights, c
 
 /* The same inputs and labels -> mean loss [chains] and its gradient [chains][PARAMETERS].
  * With no labels the loss is the sum of the logits. */
-void loss_and_gradient(Workspace *s, int64_t chains, int64_t count, const float *weights, const float *images,
-                       const int64_t *index, const int64_t *labels, float *loss, float *gradient) {
+void loss_and_gradient(Workspace *s, int64_t chains, int64_t count, const float *weights,
+                       const float *images, const int64_t *index, const int64_t *labels,
+                       float *loss, float *gradient) {
     const unsigned mode = flush_subnormals();
     for (int64_t chain = 0; chain < chains; chain++, weights += PARAMETERS, index += count) {
         prepare(s, weights);

@@ -46,7 +46,8 @@ INLINE vec splat(float value) { return value - (vec){0}; }
 #ifdef __AVX512F__
 INLINE vec activate(vec value, bits *signs, int bit) {
     const __mmask16 leaks = _mm512_cmp_ps_mask(value, splat(0), _CMP_NGT_UQ);
-    *signs = (bits)_mm512_mask_or_epi32((__m512i)*signs, leaks, (__m512i)*signs, _mm512_set1_epi32(1 << bit));
+    *signs = (bits)_mm512_mask_or_epi32((__m512i)*signs, leaks, (__m512i)*signs,
+                                        _mm512_set1_epi32(1 << bit));
     return _mm512_mask_mul_ps(value, leaks, value, splat(SLOPE));
 }
 
@@ -55,7 +56,9 @@ INLINE vec deactivate(vec gradient, bits signs, int bit) {
     return _mm512_mask_mul_ps(gradient, leaks, gradient, splat(SLOPE));
 }
 #else
-INLINE vec leak(vec value, bits leaks) { return (vec)(((bits)(SLOPE * value) & leaks) | ((bits)value & ~leaks)); }
+INLINE vec leak(vec value, bits leaks) {
+    return (vec)(((bits)(SLOPE * value) & leaks) | ((bits)value & ~leaks));
+}
 
 INLINE vec activate(vec value, bits *signs, int bit) {
     const bits leaks = ~(value > 0);
@@ -63,10 +66,13 @@ INLINE vec activate(vec value, bits *signs, int bit) {
     return leak(value, leaks);
 }
 
-INLINE vec deactivate(vec gradient, bits signs, int bit) { return leak(gradient, (signs & (1 << bit)) != 0); }
+INLINE vec deactivate(vec gradient, bits signs, int bit) {
+    return leak(gradient, (signs & (1 << bit)) != 0);
+}
 #endif
 
-/* Pins a value to a register and to its place in the code. Compilers otherwise reorder and spill. */
+/* Pins a value to a register and to its place in the code. Compilers otherwise reorder and spill.
+ */
 INLINE vec in_register(vec value) {
 #ifdef __x86_64__
     __asm__ volatile("" : "+v"(value));
@@ -92,7 +98,8 @@ INLINE void transpose(vec block[LANES]) {
 }
 
 INLINE float lane_sum(vec value) {
-    UNROLLED(round, __builtin_ctz(LANES)) value = SHUFFLE(value, value, EVENS) + SHUFFLE(value, value, ODDS);
+    UNROLLED(round, __builtin_ctz(LANES))
+        value = SHUFFLE(value, value, EVENS) + SHUFFLE(value, value, ODDS);
     return value[0];
 }
 
@@ -103,7 +110,8 @@ INLINE void add_lane_sums(float *totals, const vec *values, int count) {
         UNROLLED(i, LANES) tree[i] = values[first + i];
         UNROLLED(round, __builtin_ctz(LANES))
             UNROLLED(i, LANES >> (round + 1))
-                tree[i] = SHUFFLE(tree[2 * i], tree[2 * i + 1], EVENS) + SHUFFLE(tree[2 * i], tree[2 * i + 1], ODDS);
+                tree[i] = SHUFFLE(tree[2 * i], tree[2 * i + 1], EVENS) +
+                          SHUFFLE(tree[2 * i], tree[2 * i + 1], ODDS);
         memcpy(&total, totals + first, sizeof total);
         total += tree[0];
         memcpy(totals + first, &total, sizeof total);
@@ -114,25 +122,30 @@ INLINE void add_lane_sums(float *totals, const vec *values, int count) {
  * adding to -0.0 is free as well. With `paired`, rows 1 to 6 belong to the points x and -x, so
  * they agree in the even columns and are opposite in the odd ones, which halves the work. */
 
-INLINE void to_points(vec *points, int rows, const float *matrix, int step, const vec *values, int columns, int paired) {
+INLINE void to_points(vec *points, int rows, const float *matrix, int step, const vec *values,
+                      int columns, int paired) {
     UNROLLED(p, rows) {
         const int in_pair = paired && p >= 1 && p <= 6;
         if (in_pair && p % 2 == 0) continue;
         vec sums[2] = {splat(-0.0f), splat(-0.0f)};
         UNROLLED(j, columns)
-            if (matrix[p * step + j] != 0) sums[in_pair ? j % 2 : 0] += matrix[p * step + j] * values[j];
+            if (matrix[p * step + j] != 0)
+                sums[in_pair ? j % 2 : 0] += matrix[p * step + j] * values[j];
         points[p] = sums[0] + sums[1];
         if (in_pair) points[p + 1] = sums[0] - sums[1];
     }
 }
 
-INLINE void from_points(vec *values, int columns, const float *matrix, int step, const vec *points, int rows, int paired) {
+INLINE void from_points(vec *values, int columns, const float *matrix, int step, const vec *points,
+                        int rows, int paired) {
     UNROLLED(j, columns) {
         vec sum = splat(-0.0f);
         UNROLLED(p, rows) {
             const int in_pair = paired && p >= 1 && p <= 6;
             if (matrix[p * step + j] == 0 || (in_pair && p % 2 == 0)) continue;
-            sum += matrix[p * step + j] * (!in_pair ? points[p] : j % 2 ? points[p] - points[p + 1] : points[p] + points[p + 1]);
+            sum += matrix[p * step + j] * (!in_pair ? points[p]
+                                           : j % 2  ? points[p] - points[p + 1]
+                                                    : points[p] + points[p + 1]);
         }
         values[j] = sum;
     }

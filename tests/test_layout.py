@@ -1,0 +1,30 @@
+import ast
+import re
+
+from tools.notebooks import ROOT
+
+
+def test_imports_run_down_the_table_in_the_docs():
+    layout = (ROOT / "docs" / "library.md").read_text().partition("## Layout")[2]
+    rows = [re.findall(r"`([\w.]+)`", row) for row in re.findall(r"^\| (`.*?) \|", layout, re.M)]
+    level = {name.split(".")[-1]: depth for depth, row in enumerate(rows) for name in row}
+
+    def depth(parts):
+        return next((level[part] for part in parts if part in level), None)
+
+    library, upward = ROOT / "lib" / "pacgibbs", []
+    for path in set(library.rglob("*.py")) - {
+        library / "__init__.py",
+        library / "experiments" / "__init__.py",
+    }:
+        own = depth(path.relative_to(library).with_suffix("").parts)
+        assert own is not None, f"{path.name} is not in the table"
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("pacgibbs"):
+                imported = [depth([*node.module.split("."), alias.name]) for alias in node.names]
+                upward += [
+                    (path.name, node.module)
+                    for other in imported
+                    if other is not None and other < own
+                ]
+    assert not upward
