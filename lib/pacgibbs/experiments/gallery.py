@@ -97,35 +97,35 @@ def present(
     return entry
 
 
+def _zoo_size(runs: pd.DataFrame) -> int:
+    """The size of the zoo behind the finished runs' predictors, or 0 if they have none."""
+    finished = runs[runs.status != "missing"]
+    return int(max(finished.zoo_size.dropna(), default=0)) if "zoo_size" in runs else 0
+
+
 def _coverage(study: Study, runs: pd.DataFrame) -> str:
     finished, diverged = (runs.status != "missing").sum(), (runs.status == "diverged").sum()
-    grid = (
-        "the paper's grid"
-        if study.profile == "paper"
-        else f"the `{study.profile}` grid, a small part of the paper's"
-    )
+    grid = "the paper's grid" if study.profile == "paper" else f"the small `{study.profile}` grid"
     text = f"Coverage: {finished:,} of the {len(runs):,} runs in {grid}; {diverged} diverged."
-    if "zoo_size" in runs and runs.zoo_size.notna().any():
-        size = runs.zoo_size.max()
-        text += f" Its predictors use a zoo of {size:,.0f} trainings; the paper's has 5,000."
+    if size := _zoo_size(runs):
+        text += f" The predictors learned from {size:,} trainings, and the paper's from 5,000."
     return text
 
 
 def _footnote(study: Study, runs: pd.DataFrame, values: pd.DataFrame) -> str:
     scale = study.scale
     parts = [f"{scale.data[0].examples:,} training examples", f"{runs.protocol.iloc[0]} protocol"]
-    if "runs" not in values:
-        trainings = " and ".join(
-            f"{n:,}" for n in (runs.status == "done").groupby(runs.dataset, sort=False).sum()
-        )
-        return ", ".join(
-            [*parts, f"{trainings} trainings of at least {scale.zoo_iterations:,} steps."]
-        )
-    fewest, most = values.runs.min(), values.runs.max()
-    seeds = f"{most} seed{'s' * int(most != 1)}" if fewest == most else f"{fewest} to {most} seeds"
-    parts += [f"{scale.epochs} epochs", f"{seeds} a point"]
-    if "zoo_size" in runs and runs.zoo_size.notna().any():
-        parts.append(f"zoo of {runs.zoo_size.max():,.0f}")
+    if "runs" not in values:  # the zoo, which has trainings and no seeds
+        done = (runs.status == "done").groupby(runs.dataset, sort=False).sum()
+        trainings = " and ".join(f"{count:,}" for count in done)
+        return ", ".join([*parts, f"{trainings} trainings of {scale.zoo_iterations:,}+ steps."])
+    counts = sorted(set(values.runs) - {0}) or [0]
+    seeds = f"{counts[0]} to {counts[-1]}" if counts[1:] else f"{counts[0]}"
+    parts += [f"{scale.epochs} epochs", f"{seeds} seed{'' if seeds == '1' else 's'} a point"]
+    if size := _zoo_size(runs):
+        parts.append(f"zoo of {size:,}")
+    if missing := (values.runs == 0).sum():
+        parts.append(f"{missing} of {len(values)} points missing")
     return ", ".join(parts) + ".\nSGLD draws are approximate, so these values are not guarantees."
 
 

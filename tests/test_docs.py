@@ -1,4 +1,5 @@
 import ast
+import doctest
 import re
 
 from tools.notebooks import ROOT
@@ -28,3 +29,8 @@ def test_imports_run_down_the_table_in_the_docs():
                     if other is not None and other < own
                 ]
     assert not upward
+
+
+def test_the_readmes_example_runs():
+    result = doctest.testfile(str(ROOT / "README.md"), module_relative=False, encoding="utf-8")
+    assert result.attempted == 2 and not result.failed
