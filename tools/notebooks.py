@@ -88,4 +88,6 @@ def _kernel(folder: str) -> dict[str, Any]:
         def __init__(self, **options: Any) -> None:
             super().__init__(transport="ipc", ip=f"{folder}/kernel", **options)
 
-    return {"kernel_name": "python3", "kernel_manager_class": Manager}
+    # Otherwise a kernel may log the interrupt that shuts it down as an error.
+    quiet = ["--log-level=CRITICAL"]
+    return {"kernel_name": "python3", "kernel_manager_class": Manager, "extra_arguments": quiet}
