@@ -14,6 +14,7 @@ dependencies:
   - scipy>=1.13
   - pandas>=3
   - matplotlib-base>=3.8
+  - filelock>=3.13
   - loky>=3.4
   - platformdirs>=4
   - tqdm>=4.66

@@ -5,13 +5,14 @@ Usage: python -m tools.figures COMMAND [figure=N] [parameter=value ...]
 
 import statistics
 import sys
-import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import loky
 from papermill.exceptions import PapermillExecutionError
 
 from pacgibbs.data import DATASETS, Data, load
@@ -62,9 +63,8 @@ def publish(study: Study, notebooks: Sequence[Notebook]) -> None:
     print(f"Took {study.store.publish(with_needs(runs))} new runs into the manifest.")
     redraw(study, notebooks)
     if study.store == Study().store:  # the store that the notebooks show by default
-        for notebook in notebooks:
-            print(f"Refreshing {notebook.path.name}")
-            notebook.refresh()
+        print("Refreshing the notebooks' outputs ...", flush=True)
+        side_by_side([notebook.refresh for notebook in notebooks], study.jobs)
 
 
 def status(study: Study, notebooks: Sequence[Notebook]) -> None:
@@ -114,13 +114,25 @@ def overrides(study: Study, notebook: Notebook) -> dict[str, Any]:
 
 def draw(study: Study, notebooks: Sequence[Notebook]) -> None:
     study = replace(study, output=study.output or str(study.home))
-    for notebook in notebooks:
-        if given := overrides(study, notebook):
-            began = time.monotonic()
-            notebook.execute(given, ROOT / "build" / "notebooks" / notebook.path.name)
-            print(f"Ran {notebook.path.name} in {time.monotonic() - began:.0f} s", flush=True)
-    if notebooks:
+    jobs = [
+        partial(notebook.execute, given, ROOT / "build" / "notebooks" / notebook.path.name)
+        for notebook in notebooks
+        if (given := overrides(study, notebook))
+    ]
+    if jobs:
+        print(f"Drawing {study.profile} figures with papermill ...", flush=True)
+        side_by_side(jobs, study.jobs)
         print(f"The figures are in {study.output}")
+
+
+def side_by_side(jobs: Sequence[Callable[[], None]], workers: int) -> None:
+    # Processes, since papermill changes directory. The timeout ends them if this one is killed.
+    pool = loky.ProcessPoolExecutor(min(workers or loky.cpu_count(), len(jobs), 4), timeout=20)
+    try:
+        for future in [pool.submit(job) for job in jobs]:
+            future.result()
+    finally:
+        pool.shutdown(kill_workers=True)
 
 
 def parse(arguments: Sequence[str]) -> tuple[Study, list[Notebook]]:

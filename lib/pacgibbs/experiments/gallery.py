@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
+from filelock import FileLock
 from matplotlib.figure import Figure
 
 from pacgibbs.experiments.study import Study
@@ -93,7 +94,8 @@ def present(
             f"[PDF]({stem}.pdf), [CSV]({stem}.csv). Notebook: `notebooks/{notebook}.ipynb`. "
             f"Command: `make figure-{number} PROFILE={study.profile}{described}`.\n\n{entry}\n"
         )
-        _update_gallery(folder / "README.md", stem, section)
+        with FileLock(folder / ".README.lock"):  # notebooks may draw side by side
+            _update_gallery(folder / "README.md", stem, section)
     return entry
 
 
