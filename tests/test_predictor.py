@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from pacgibbs.backends.dense import frozen_linear, linear
 from pacgibbs.predictor import (
     Predictor,
     balancing_weights,
@@ -99,3 +100,17 @@ def test_a_chains_gradient_does_not_depend_on_its_neighbours(width):
         return rows.grad[-1]
 
     assert all(torch.equal(last_gradient(count), last_gradient(1)) for count in (3, 16, 30, 40))
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize("rows", [1, 16, 37])
+def test_the_fast_dense_layers_agree_with_autograd(frozen, rows):
+    shapes = [(rows, 301), (257, 301), (257,), (rows, 257)]
+    *given, outer = (torch.randn(shape, generator=stream(i)) for i, shape in enumerate(shapes))
+    inputs, matrix, bias = (each.requires_grad_() for each in given)
+    expected = nn.functional.linear(inputs.double(), matrix.double(), bias.double()).float()
+    found = frozen_linear(matrix, bias, 16)(inputs) if frozen else linear(inputs, matrix, bias)
+    assert torch.allclose(found, expected, atol=1e-4)
+    varied = given[:1] if frozen else given
+    gradients = (torch.autograd.grad(each, varied, outer) for each in (found, expected))
+    assert all(torch.allclose(a, b, atol=1e-4) for a, b in zip(*gradients, strict=True))

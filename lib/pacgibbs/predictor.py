@@ -7,6 +7,7 @@ output is squared. A trained predictor is plain arrays, so loading one runs no c
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from pacgibbs.backends.dense import Layer, frozen_linear, linear
 from pacgibbs.measures import Measure
 
 BINS = 50
@@ -38,8 +40,12 @@ class Predictor:
         # A matrix product's rounding depends on its shape, so fixed blocks keep a chain's result
         # independent of its neighbours. Padding is cheap: the real cost is reading the layers.
         padded = functional.pad(inputs * self.scale + self.shift, (0, 0, 0, -len(inputs) % _BLOCK))
-        gaps = torch.cat([_perceptron(block, self.layers) for block in padded.split(_BLOCK)])
-        return gaps[: len(inputs)].to(weights.dtype)
+        gaps = [_perceptron(block, self._hidden, self.layers) for block in padded.split(_BLOCK)]
+        return torch.cat(gaps)[: len(inputs)].to(weights.dtype)
+
+    @cached_property
+    def _hidden(self) -> list[Layer]:
+        return [frozen_linear(matrix, bias, _BLOCK) for matrix, bias in _pairs(self.layers)]
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         layers = {f"layer_{i}": layer for i, layer in enumerate(self.layers)}
@@ -59,9 +65,14 @@ def neural_measure(predictor: Predictor, normalise: bool) -> Measure:
     return lambda h: predictor.predict(h.weights, normalise)
 
 
-def _perceptron(inputs: Tensor, layers: Sequence[Tensor]) -> Tensor:
-    for matrix, bias in zip(layers[:-2:2], layers[1:-2:2], strict=True):
-        inputs = functional.leaky_relu(functional.linear(inputs, matrix, bias))
+def _pairs(layers: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """The hidden layers' matrices and biases."""
+    return list(zip(layers[:-2:2], layers[1:-2:2], strict=True))
+
+
+def _perceptron(inputs: Tensor, hidden: Sequence[Layer], layers: Sequence[Tensor]) -> Tensor:
+    for layer in hidden:
+        inputs = functional.leaky_relu(layer(inputs))
     return ((inputs * layers[-2]).sum(1) + layers[-1]).square()
 
 
@@ -119,6 +130,7 @@ def fit_predictor(
     optimiser = torch.optim.Adam(
         [p.requires_grad_() for p in (gain, offset, *layers)], lr, fused=True
     )
+    hidden = [partial(linear, matrix=matrix, bias=bias) for matrix, bias in _pairs(layers)]
     best, errors = None, []
     for epoch in range(1, epochs + 1):
         # Whole batches only: a last batch of one repeated snapshot would have no variance.
@@ -130,15 +142,15 @@ def fit_predictor(
                 inputs[batch], mean, variance, gain, offset, True, 0.1, _EPSILON
             )
             optimiser.zero_grad()
-            functional.l1_loss(_perceptron(features, layers), gaps[batch]).backward()
+            functional.l1_loss(_perceptron(features, hidden, layers), gaps[batch]).backward()
             optimiser.step()
         with torch.no_grad():
             scale = gain / (variance + _EPSILON).sqrt()
-            current = Predictor(scale, offset - mean * scale, [layer.clone() for layer in layers])
-            predicted = _perceptron(inputs[validation] * scale + current.shift, layers)
+            shift = offset - mean * scale
+            predicted = _perceptron(inputs[validation] * scale + shift, hidden, layers)
             errors.append(float(functional.l1_loss(predicted, gaps[validation])))
         if errors[-1] < (errors[best[0] - 1] if best else math.inf):
-            best = (epoch, current)
+            best = (epoch, Predictor(scale, shift, [layer.detach().clone() for layer in layers]))
     if best is None:
         raise ValueError(f"the predictor's validation error was never finite, with lr {lr}")
     return Fit(best[1], best[0], errors)

@@ -95,8 +95,10 @@ def local_workers(jobs: int) -> Iterator[Executor]:
     from pacgibbs.experiments.worker import start_worker
 
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    # Without huge pages, half of a predictor's backward pass goes on faulting in its gradient.
+    environment = threads | {"THP_MEM_ALLOC_ENABLE": "1"}
     pool = loky.ProcessPoolExecutor(
-        jobs, initializer=start_worker, initargs=(os.getpid(),), env=threads
+        jobs, initializer=start_worker, initargs=(os.getpid(),), env=environment
     )
     try:
         yield pool
