@@ -1,7 +1,7 @@
 # `make help` lists the targets, and docs/running.md explains the variables.
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup figures redraw publish status data lab test test-slow bench lint clean
+.PHONY: help setup figures redraw publish status data lab html test test-slow bench bench-campaign lint clean
 
 # Plain assignments: the command line overrides them, but a stray variable in the shell does not.
 PROFILE =
@@ -11,9 +11,10 @@ JOBS =
 BUDGET =
 SEEDS =
 RECORDS =
+SCHEDULER =
 PYTHON = python3
 
-VARIABLES := PROFILE PROTOCOL DEVICE JOBS BUDGET SEEDS RECORDS PYTHON
+VARIABLES := PROFILE PROTOCOL DEVICE JOBS BUDGET SEEDS RECORDS SCHEDULER PYTHON
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(findstring command line,$(origin $(name))),$(name)))
 UNKNOWN := $(filter-out $(VARIABLES) PACGIBBS_DATA PACGIBBS_CACHE CC,$(GIVEN))
 ifneq ($(UNKNOWN),)
@@ -36,12 +37,13 @@ export JUPYTER_PREFER_ENV_PATH := 1
 
 # $(call tool,command,default profile)
 tool = @$(RUN) -m tools.figures $(1) "profile=$(or $(PROFILE),$(2))" "protocol=$(PROTOCOL)" \
-	"device=$(DEVICE)" "jobs=$(JOBS)" "budget=$(BUDGET)" "seeds=$(SEEDS)" "records=$(RECORDS)"
+	"device=$(DEVICE)" "jobs=$(JOBS)" "budget=$(BUDGET)" "seeds=$(SEEDS)" "records=$(RECORDS)" \
+	"scheduler=$(SCHEDULER)"
 
 help: ## List the targets
-	@sed -n 's/^\([a-z%-]*\):.*## \(.*\)/\1|\2/p' Makefile | sed 's/%/N/' | awk -F'|' '{printf "  make %-10s %s\n", $$1, $$2}'
-	@echo "  Variables: PROFILE=quick|paper  PROTOCOL=released|described  DEVICE=auto|cpu|cuda"
-	@echo "             JOBS=4  BUDGET=2h  SEEDS=2  RECORDS=folder"
+	@sed -n 's/^\([a-z%-]*\):.*## \(.*\)/\1|\2/p' Makefile | sed 's/%/N/' | awk -F'|' '{printf "  make %-15s %s\n", $$1, $$2}'
+	@echo "  Variables: PROFILE=quick|paper|reduced  PROTOCOL=released|described  DEVICE=auto|cpu|cuda"
+	@echo "             JOBS=4  BUDGET=2h  SEEDS=2  RECORDS=folder  SCHEDULER=tcp://host:port"
 
 setup: ## Create .venv; the other targets do this when they need to
 	$(call install,pinned)
@@ -67,15 +69,21 @@ data: setup ## Find or download the full data sets, and verify them
 lab: setup ## Open the notebooks in JupyterLab
 	$(RUN) -m jupyterlab notebooks
 
+html: setup ## Write a browsable copy of the notebooks and docs to build/html
+	@$(RUN) -m tools.site
+
 test: setup ## Run pytest, and nbval on every notebook
 	$(RUN) -m pytest --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg
 
-test-slow: setup ## Run the packaging and kill tests
+test-slow: setup ## Run the packaging, cluster and kill tests
 	$(RUN) -m pytest -m slow tests
 
 bench: ## Time an SGLD step, and write build/bench.json
 	$(call install,bench)
 	@$(RUN) -m tools.bench
+
+bench-campaign: setup ## Time planning and scheduling, and write build/bench_campaign.json
+	@$(RUN) -m tools.bench_campaign
 
 lint: setup ## Run ruff and mypy
 	$(RUN) -m ruff check .

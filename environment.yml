@@ -18,6 +18,7 @@ dependencies:
   - loky>=3.4
   - platformdirs>=4
   - tqdm>=4.66
+  - distributed
   - jupyterlab
   - papermill
   - nbval

@@ -1,5 +1,8 @@
+import pickle
+import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -8,6 +11,7 @@ from pacgibbs.backends import choose_backend
 from pacgibbs.data import Data
 from pacgibbs.experiments import campaign
 from pacgibbs.experiments.store import Store
+from pacgibbs.randomness import stream
 from pacgibbs.task import load_task
 
 settings.register_profile(
@@ -17,6 +21,25 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 TINY = Data("mnist", "sample", 200)
+_NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+DEVICES = ["cpu", pytest.param("cuda", marks=_NO_GPU)]
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+def blobs(count, classes, seed=0):
+    """Four features, with each class a unit normal around its own axis."""
+    y = torch.randint(classes, (count,), generator=stream("labels", seed))
+    return torch.randn(count, 4, generator=stream("inputs", seed)) + 3 * torch.eye(4)[y], y
+
+
+def global_state():
+    numpy_state = pickle.dumps(np.random.get_state())  # noqa: NPY002
+    return random.getstate(), numpy_state, torch.get_rng_state().tolist(), torch.is_grad_enabled()
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,8 @@ import pytest
 
 from pacgibbs.data import Data
 from pacgibbs.experiments.runs import ZOO_SHARES, ChainRun, zoo
-from pacgibbs.experiments.store import DamagedRecordWarning, NewerFormatError, Record
+from pacgibbs.experiments.store import DamagedRecordWarning, Record
+from pacgibbs.files import NewerFormatError
 
 RUN = ChainRun(data=Data("mnist", "full"), seed=0, epochs=10, alpha=60000)
 RECORD = Record({"diverged": False, "test_error": 0.25}, {"seconds": 1})

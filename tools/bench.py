@@ -12,7 +12,6 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Executor
 from functools import cache
 
 import torch
@@ -22,8 +21,8 @@ from pacgibbs import network
 from pacgibbs.backends import Backend, choose_backend
 from pacgibbs.backends.grouped import Grouped
 from pacgibbs.data import Data
-from pacgibbs.experiments.campaign import local_workers
-from pacgibbs.experiments.worker import processor
+from pacgibbs.experiments.executors import Workers, local_workers
+from pacgibbs.experiments.worker import prepare_thread, processor
 from pacgibbs.files import write_atomically
 from pacgibbs.protocols import RELEASED
 from pacgibbs.randomness import stream
@@ -130,6 +129,7 @@ def seconds_per_step(run: Round) -> float:
 
 def worker_round(start_at: float) -> tuple[float, float]:
     """One worker's steps a second, and its peak memory in GB."""
+    prepare_thread()
     run = ours(full_size_task().backend, 5, 40)
     time.sleep(max(0, start_at - time.time()))
     rate = 1 / seconds_per_step(run)
@@ -143,9 +143,10 @@ def scaling() -> dict[str, float]:
 
     with local_workers(1) as first, local_workers(1) as second:
 
-        def measure(*pools: Executor) -> list[tuple[float, float]]:
+        def measure(*pools: Workers) -> list[tuple[float, float]]:
             start_at = time.time() + 0.05
-            return [job.result() for job in [pool.submit(worker_round, start_at) for pool in pools]]
+            jobs = [pool.executor.submit(worker_round, start_at) for pool in pools]
+            return [job.result() for job in jobs]
 
         measure(first, second)
         ratios = []

@@ -18,10 +18,10 @@ from papermill.exceptions import PapermillExecutionError
 from pacgibbs.data import DATASETS, Data, load
 from pacgibbs.data.formats import DataError
 from pacgibbs.experiments.campaign import RunsFailedError, with_needs
+from pacgibbs.experiments.description import Run
 from pacgibbs.experiments.parameters import require_declared
-from pacgibbs.experiments.runs import Run
-from pacgibbs.experiments.store import NewerFormatError
 from pacgibbs.experiments.study import Study
+from pacgibbs.files import NewerFormatError
 from pacgibbs.protocols import PROTOCOLS
 from pacgibbs.validation import one_of
 from tools.notebooks import ROOT, Notebook, all_notebooks
@@ -29,50 +29,68 @@ from tools.notebooks import ROOT, Notebook, all_notebooks
 # Used until a store has records to calibrate against.
 SECONDS_PER_STEP = 0.0025
 
+Drawing = tuple[Study, Notebook]
+
 
 def figures(study: Study, notebooks: Sequence[Notebook]) -> None:
     # One campaign for all the notebooks, so that every figure gains its next seed together.
     progress = study.run(plan(study, notebooks))
     print(f"Computed {progress.computed} runs; {progress.left} are left.")
-    draw(replace(study, compute=True, budget="0s"), notebooks)
+    drawer = replace(study, compute=True, budget="0s")
+    draw(drawer, [(drawer, notebook) for notebook in notebooks])
 
 
 def redraw(study: Study, notebooks: Sequence[Notebook]) -> None:
     store = study.store
     published = store.manifest() or frozenset()
-    runs = with_needs(plan(study, notebooks))
-    if lost := [run for run in runs if run.key in published and not store.read(run)]:
+    if lost := [r for r in every_run(study, notebooks) if r.key in published and not store.read(r)]:
         raise ValueError(
             f"{len(lost)} published records are missing or damaged, such as {store.path(lost[0])}. "
-            f"Restore them with git, or recompute them with `make figures PROFILE={study.profile}`."
+            "Restore them with git, or recompute them with `make figures` and their PROFILE."
         )
-    for protocol in PROTOCOLS:
-        earlier = [
-            n
-            for n in notebooks
-            if any((study.home / f"figure_{i:02}_{protocol}.csv").exists() for i in n.figures)
-            and "protocol" in n.parameters
-        ]
-        draw(
-            replace(study, protocol=protocol), notebooks if protocol == study.protocol else earlier
-        )
+    drawings = []
+    for notebook in notebooks:
+        (usual, _), *others = variants(study, notebook)
+        drawings.append((usual, notebook))
+        for variant, suffix in others:  # only those that have been drawn before
+            names = (f"figure_{f:02}" if isinstance(f, int) else f for f in notebook.figures)
+            if any((study.home / f"{name}_{suffix}.csv").exists() for name in names):
+                drawings.append((variant, notebook))
+    draw(study, drawings)
 
 
 def publish(study: Study, notebooks: Sequence[Notebook]) -> None:
-    runs = [run for name in PROTOCOLS for run in plan(replace(study, protocol=name), notebooks)]
-    print(f"Took {study.store.publish(with_needs(runs))} new runs into the manifest.")
+    print(f"Took {study.store.publish(every_run(study, notebooks))} new runs into the manifest.")
     redraw(study, notebooks)
     if study.store == Study().store:  # the store that the notebooks show by default
         print("Refreshing the notebooks' outputs ...", flush=True)
         side_by_side([notebook.refresh for notebook in notebooks], study.jobs)
 
 
+def variants(study: Study, notebook: Notebook) -> list[tuple[Study, str]]:
+    """The ways to draw a notebook from one store, each with its files' suffix. The usual is first."""
+    if study.profile == "paper" and notebook.defaults.get("profile") == "reduced":
+        return [(replace(study, profile="reduced"), ""), (study, "paper")]
+    others = PROTOCOLS.keys() - {study.protocol} if "protocol" in notebook.parameters else ()
+    return [(study, ""), *((replace(study, protocol=name), name) for name in others)]
+
+
+def every_run(study: Study, notebooks: Sequence[Notebook]) -> list[Run]:
+    ways = ((variant, n) for n in notebooks for variant, _ in variants(study, n))
+    return with_needs(run for variant, notebook in ways for run in plan(variant, [notebook]))
+
+
 def status(study: Study, notebooks: Sequence[Notebook]) -> None:
-    grids = {
-        f"Figure {', '.join(map(str, n.figures))}": with_needs(plan(study, [n]))
-        for n in notebooks
-        if n.figures
-    }
+    grids = {}
+    for notebook in (each for each in notebooks if each.figures):
+        first = notebook.figures[0]
+        label = (
+            f"Figure {', '.join(map(str, notebook.figures))}" if isinstance(first, int) else first
+        )
+        for variant, _ in variants(study, notebook):
+            if variant.protocol == study.protocol:
+                scale = "" if variant.profile == study.profile else f" ({variant.profile})"
+                grids[label + scale] = with_needs(plan(variant, [notebook]))
     grids["All, each run once"] = with_needs(run for runs in grids.values() for run in runs)
     store = study.store
     records = {
@@ -82,12 +100,12 @@ def status(study: Study, notebooks: Sequence[Notebook]) -> None:
     paces = [records[run.key].provenance["seconds"] / run.cost for run in timed]
     pace = statistics.median(paces or [SECONDS_PER_STEP])
     print(f"Profile {study.profile}, protocol {study.protocol}")
-    print(f"{'':24}{'done':>8}{'left':>8}{'core-hours left':>18}")
+    print(f"{'':30}{'done':>8}{'left':>8}{'core-hours left':>18}")
     for label, runs in grids.items():
         left = [run for run in runs if run.key not in records]
         hours = pace * sum(run.cost for run in left) / 3600
         if runs:
-            print(f"{label:24}{len(runs) - len(left):8}{len(left):8}{hours:18.2f}")
+            print(f"{label:30}{len(runs) - len(left):8}{len(left):8}{hours:18.2f}")
     print("Times are rough estimates" + (", from the pace of the finished runs." if timed else "."))
     if (manifest := store.manifest()) is not None and (new := len(records.keys() - manifest)):
         print(f"{new} finished runs await `make publish`.")
@@ -112,17 +130,17 @@ def overrides(study: Study, notebook: Notebook) -> dict[str, Any]:
     return {name: value for name, value in asdict(study).items() if name in notebook.parameters}
 
 
-def draw(study: Study, notebooks: Sequence[Notebook]) -> None:
-    study = replace(study, output=study.output or str(study.home))
+def draw(study: Study, drawings: Sequence[Drawing]) -> None:
+    output = study.output or str(study.home)
     jobs = [
         partial(notebook.execute, given, ROOT / "build" / "notebooks" / notebook.path.name)
-        for notebook in notebooks
-        if (given := overrides(study, notebook))
+        for variant, notebook in drawings
+        if (given := overrides(replace(variant, output=output), notebook))
     ]
     if jobs:
         print(f"Drawing {study.profile} figures with papermill ...", flush=True)
         side_by_side(jobs, study.jobs)
-        print(f"The figures are in {study.output}")
+        print(f"The figures are in {output}")
 
 
 def side_by_side(jobs: Sequence[Callable[[], None]], workers: int) -> None:
@@ -145,9 +163,11 @@ def parse(arguments: Sequence[str]) -> tuple[Study, list[Notebook]]:
     for name in given.keys() & {"records", "output"}:  # notebooks run in another folder
         given[name] = str(Path(given[name]).expanduser().resolve())
     notebooks = all_notebooks()
+    if given.get("profile") == "reduced":  # only the small-data paper has this scale
+        notebooks = [each for each in notebooks if each.defaults.get("profile") == "reduced"]
     if figure:
         owners = {str(number): notebook for notebook in notebooks for number in notebook.figures}
-        one_of("figure", figure.lstrip("0"), sorted(owners, key=int))
+        one_of("figure", figure.lstrip("0"), list(owners))
         notebooks = [owners[figure.lstrip("0")]]
     return Study(**given), notebooks
 
@@ -156,12 +176,19 @@ def main(command: str, *arguments: str) -> None:
     try:
         one_of("command", command, COMMANDS)
         study, notebooks = parse(arguments)
-        if study.device == "cuda":
+        if study.device == "cuda" and not study.scheduler:
             from pacgibbs.backends import choose_device
 
             choose_device(study.device)
         COMMANDS[command](study, notebooks)
-    except (ValueError, OSError, DataError, NewerFormatError, RunsFailedError) as error:
+    except (
+        ValueError,
+        OSError,
+        ImportError,
+        DataError,
+        NewerFormatError,
+        RunsFailedError,
+    ) as error:
         sys.exit(f"Error: {error}")
     except PapermillExecutionError as error:
         sys.exit(f"Error in a notebook, whose copy is in build/notebooks: {error}")

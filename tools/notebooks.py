@@ -1,5 +1,6 @@
 """Reading a notebook's grid without running it, and running it through papermill."""
 
+import linecache
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,8 +13,8 @@ import papermill
 from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 
-from pacgibbs.experiments.parameters import assigned_names, require_declared
-from pacgibbs.experiments.runs import Run
+from pacgibbs.experiments.description import Run
+from pacgibbs.experiments.parameters import require_declared
 from pacgibbs.files import write_atomically
 
 ROOT = Path(__file__).parent.parent
@@ -28,12 +29,18 @@ class Notebook:
         return nbformat.read(self.path, as_version=4)
 
     @property
-    def figures(self) -> list[int]:
+    def figures(self) -> list[int | str]:
         return self.content.metadata.get("pacgibbs", {}).get("figures", [])
 
     @property
     def parameters(self) -> list[str]:
-        return assigned_names(self.source("parameters"))
+        return list(self.defaults)
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        exec(self.source("parameters"), {}, values)
+        return values
 
     def source(self, tag: str) -> str:
         tagged = (cell for cell in self.content.cells if tag in cell.metadata.get("tags", ()))
@@ -42,10 +49,11 @@ class Notebook:
     def grid(self, overrides: Mapping[str, Any]) -> list[Run]:
         """The list `runs`, as the cells tagged "grid" define it."""
         require_declared(overrides, self.parameters)
-        namespace: dict[str, Any] = {}
-        exec(self.source("parameters"), namespace)
-        namespace.update(overrides)
-        exec(self.source("grid"), namespace)
+        namespace = {"__name__": "__main__", **self.defaults, **overrides}
+        source, name = self.source("grid"), f"<grid of {self.path.name}>"
+        # A custom measure's key comes from its source, which `inspect` looks for here.
+        linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+        exec(compile(source, name, "exec"), namespace)
         return namespace.get("runs", [])
 
     def execute(self, overrides: Mapping[str, Any], copy: Path) -> None:

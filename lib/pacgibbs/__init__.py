@@ -1,8 +1,11 @@
-"""PAC-Bayes bounds for one model drawn from a Gibbs distribution.
+"""PAC-Bayes and test-set bounds, and certificates for your own classifier.
 
-The names below are the public interface. They need numpy and scipy only, so importing the
-package does not load torch.
+The names below are the public interface. The bounds need numpy and scipy only; torch loads when a
+certificate is first asked for.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from pacgibbs.bounds import (
     NegativeBudgetWarning,
@@ -14,15 +17,55 @@ from pacgibbs.bounds import (
     lever_bound,
     private_prior_bound,
 )
+from pacgibbs.generic import generic_bound, pac_bayes_kl_bound, unproven_kl_conjecture
+from pacgibbs.holdout import binomial_tail_bound, chernoff_bound
+
+if TYPE_CHECKING:
+    from pacgibbs.certificates.certificate import Certificate, CertificateWarning
+    from pacgibbs.certificates.gaussian import certify_gaussian
+    from pacgibbs.certificates.gibbs import SamplingError, certify_gibbs
+    from pacgibbs.certificates.holdout import certify_holdout
+    from pacgibbs.network import PaperNetwork
 
 __version__ = "0.1.0"
 __all__ = [
+    "Certificate",
+    "CertificateWarning",
     "NegativeBudgetWarning",
+    "PaperNetwork",
+    "SamplingError",
+    "binomial_tail_bound",
     "catoni_bound",
+    "certify_gaussian",
+    "certify_gibbs",
+    "certify_holdout",
+    "chernoff_bound",
+    "generic_bound",
     "gibbs_bound",
     "kl",
     "kl_inverse",
     "kl_inverse_lower",
     "lever_bound",
+    "pac_bayes_kl_bound",
     "private_prior_bound",
+    "unproven_kl_conjecture",
 ]
+_NEED_TORCH = {
+    "Certificate": "certificates.certificate",
+    "CertificateWarning": "certificates.certificate",
+    "PaperNetwork": "network",
+    "SamplingError": "certificates.gibbs",
+    "certify_gaussian": "certificates.gaussian",
+    "certify_gibbs": "certificates.gibbs",
+    "certify_holdout": "certificates.holdout",
+}
+
+if not TYPE_CHECKING:  # so that a type checker still catches a mistyped name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _NEED_TORCH:
+            raise AttributeError(f"module 'pacgibbs' has no attribute {name!r}")
+        return getattr(import_module(f"pacgibbs.{_NEED_TORCH[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -10,7 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import xlog1py
 
-from pacgibbs.validation import Array, checked, confidence, non_negative, probability, sample_size
+from pacgibbs.validation import (
+    Array,
+    checked,
+    confidence,
+    non_negative,
+    positive,
+    probability,
+    sample_size,
+    unwrapped,
+)
 
 TOLERANCE = 1e-9
 # Covers the rounding in kl, so that an inverse is safe even when the root is a bracket's end.
@@ -19,10 +28,6 @@ _MARGIN = 1e-13
 
 class NegativeBudgetWarning(UserWarning):
     """A Gibbs bound's kl budget was negative, which exact draws almost never produce."""
-
-
-def _result(values: Array) -> Array | float:
-    return float(values) if values.ndim == 0 else values
 
 
 def _kl(q: Array, p: Array) -> Array:
@@ -38,7 +43,7 @@ def _kl(q: Array, p: Array) -> Array:
 
 def kl(q: ArrayLike, p: ArrayLike) -> Array | float:
     """kl(q‖p) = q ln(q/p) + (1 − q) ln((1 − q)/(1 − p)), with 0 ln 0 = 0."""
-    return _result(_kl(probability("q", q), probability("p", p)))
+    return unwrapped(_kl(probability("q", q), probability("p", p)))
 
 
 def _bisect(risk: ArrayLike, budget: ArrayLike, end: float) -> Array | float:
@@ -50,7 +55,7 @@ def _bisect(risk: ArrayLike, budget: ArrayLike, end: float) -> Array | float:
         beyond = _kl(q, middle) > level
         inside, outside = np.where(beyond, inside, middle), np.where(beyond, middle, outside)
     safe = np.clip(outside + (_MARGIN if end else -_MARGIN), 0, 1)
-    return _result(np.where(level == 0, q, safe))
+    return unwrapped(np.where(level == 0, q, safe))
 
 
 def kl_inverse(risk: ArrayLike, budget: ArrayLike) -> Array | float:
@@ -67,7 +72,7 @@ def gibbs_budget(complexity: ArrayLike, m: ArrayLike, delta: ArrayLike) -> Array
     """(c + ln(8√m/δ²))/m, the limit on kl in Corollaries 4 to 6. It may be negative."""
     c = checked("complexity", complexity, "be a number above −∞", lambda x: x > -np.inf)
     m, delta = sample_size("m", m), confidence(delta)
-    return _result((c + np.log(8 * np.sqrt(m)) - 2 * np.log(delta)) / m)
+    return unwrapped((c + np.log(8 * np.sqrt(m)) - 2 * np.log(delta)) / m)
 
 
 def _clipped(budget: Array | float) -> Array:
@@ -103,7 +108,7 @@ def lever_budget(
     """The limit on kl in Equation 8. See `lever_bound`."""
     alpha, m, delta = non_negative("alpha", alpha), sample_size("m", m), confidence(delta)
     b, log_term = alpha / np.sqrt(2 * m), np.log(6 * np.sqrt(m)) - np.log(delta)
-    return _result(((b / 2 if as_printed else b) + np.sqrt(log_term)) ** 2 / m)
+    return unwrapped(((b / 2 if as_printed else b) + np.sqrt(log_term)) ** 2 / m)
 
 
 def lever_bound(
@@ -142,6 +147,6 @@ def catoni_bound(
     """
     risk, n, delta = probability("risk", risk), sample_size("n", n), confidence(delta)
     divergence = checked("kl", kl, "be a number above −∞", lambda x: x > -np.inf)
-    beta = checked("beta", beta, "be positive and finite", lambda x: (x > 0) & (x < np.inf))
+    beta = positive("beta", beta)
     exponent = beta * risk + np.maximum(divergence - np.log(delta), 0) / n
-    return _result(np.minimum(np.expm1(-exponent) / np.expm1(-beta), 1))
+    return unwrapped(np.minimum(np.expm1(-exponent) / np.expm1(-beta), 1))

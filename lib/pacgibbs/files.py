@@ -7,6 +7,10 @@ from pathlib import Path
 import platformdirs
 
 
+class NewerFormatError(RuntimeError):
+    """A later release wrote this. It is left as it is."""
+
+
 def write_atomically(path: Path, content: bytes | str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")

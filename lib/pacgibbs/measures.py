@@ -89,6 +89,21 @@ def anchored(measure: Measure, anchor: Tensor | float) -> Measure:
     return lambda h: (measure(h) - anchor).abs()
 
 
+def single_valued(measure: Measure) -> Measure:
+    """A user's measure of one network, whose result is checked and given the shape [1]."""
+
+    def checked(h: Hypotheses) -> Tensor:
+        value = measure(h)
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            found = getattr(value, "dtype", type(value).__name__)
+            raise ValueError(f"the measure must return a differentiable float tensor, not {found}")
+        if value.numel() != 1:
+            raise ValueError(f"the measure must return a scalar, not shape {tuple(value.shape)}")
+        return value.reshape(1)
+
+    return checked
+
+
 def norms(protocol: Protocol) -> dict[str, Measure]:
     """The five measures that read the weights alone, by name."""
     return {

@@ -7,7 +7,7 @@ against it.
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 CLASSES = 10
@@ -21,7 +21,7 @@ LAYER_SIZES = tuple(map(sum, zip(TENSOR_SIZES[::2], TENSOR_SIZES[1::2], strict=T
 PARAMETERS = sum(TENSOR_SIZES)
 
 
-def initial_weights(generator: torch.Generator) -> Tensor:
+def initial_weights(generator: torch.Generator | None) -> Tensor:
     """Glorot-uniform filters, and biases uniform within 1/sqrt(fan-in)."""
     limits = []
     for outputs, inputs, height, width in SHAPES[::2]:
@@ -39,6 +39,32 @@ def logits(weights: Tensor, images: Tensor) -> Tensor:
         filters, bias = parts[2 * layer].view(SHAPES[2 * layer]), parts[2 * layer + 1]
         maps = functional.leaky_relu(functional.conv2d(maps, filters, bias, stride, 1), SLOPE)
     return maps.mean((2, 3))
+
+
+class PaperNetwork(nn.Module):
+    """The same network as a module, for 28 × 28 images. Certificates give it the fast path."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.Conv2d(shape[1], CLASSES, 5, stride, 1)
+            for shape, stride in zip(SHAPES[::2], STRIDES, strict=True)
+        )
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        parts = initial_weights(None).split(TENSOR_SIZES)
+        for parameter, part in zip(self.parameters(), parts, strict=True):
+            parameter.copy_(part.view_as(parameter))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[1:] not in ((28, 28), (1, 28, 28), (28, 28, 1), (784,)):
+            raise ValueError(f"inputs must be 28 × 28 images, not {tuple(images.shape[1:])}")
+        maps = images.reshape(-1, 1, 28, 28)
+        for layer in self.layers:
+            maps = functional.leaky_relu(layer(maps), SLOPE)
+        return maps.mean((2, 3))
 
 
 def bounded_cross_entropy(scores: Tensor, labels: Tensor) -> Tensor:

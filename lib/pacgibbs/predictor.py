@@ -126,7 +126,7 @@ def fit_predictor(
     inputs, chances = functional.normalize(weights, dim=1), balancing_weights(gaps[training])
     mean, offset = torch.zeros_like(inputs[0]), torch.zeros_like(inputs[0])
     variance, gain = torch.ones_like(inputs[0]), torch.ones_like(inputs[0])
-    layers = _initial_layers((inputs.shape[1], width, width, width, 1), generator)
+    layers = initial_layers((inputs.shape[1], width, width, width, 1), generator)
     optimiser = torch.optim.Adam(
         [p.requires_grad_() for p in (gain, offset, *layers)], lr, fused=True
     )
@@ -156,7 +156,7 @@ def fit_predictor(
     return Fit(best[1], best[0], errors)
 
 
-def _initial_layers(sizes: Sequence[int], generator: torch.Generator) -> list[Tensor]:
+def initial_layers(sizes: Sequence[int], generator: torch.Generator) -> list[Tensor]:
     def uniform(limit: float, *shape: int) -> Tensor:
         return torch.empty(shape, device=generator.device).uniform_(
             -limit, limit, generator=generator

@@ -39,6 +39,33 @@ def non_negative(name: str, value: ArrayLike) -> Array:
     return checked(name, value, "be at least 0", lambda x: x >= 0)
 
 
+def positive(name: str, value: ArrayLike) -> Array:
+    return checked(name, value, "be positive and finite", lambda x: (x > 0) & (x < np.inf))
+
+
+def one_confidence(value: float) -> float:
+    if (delta := confidence(value)).ndim:
+        raise ValueError(f"delta must be one number, not {value!r}")
+    return float(delta)
+
+
+def whole_number(name: str, value: object, least: int = 0) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def error_count(errors: ArrayLike, n: Array) -> Array:
+    must = "be a whole number from 0 to n"
+    counts = checked("errors", errors, must, lambda x: (x >= 0) & (x == np.floor(x)))
+    return checked("errors", np.broadcast_arrays(counts, n)[0], must, lambda x: x <= n)
+
+
+def unwrapped(values: Array) -> Array | float:
+    """A plain float if the arguments were plain numbers."""
+    return float(values) if values.ndim == 0 else values
+
+
 def one_of(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")

@@ -61,6 +61,19 @@ def _cpu_backend() -> Backend:
         return Grouped(torch.device("cpu"))
 
 
+def largest_batch(backend: Backend) -> int:
+    """How many chains to advance at once. A GPU takes as many as fit in half its free memory."""
+    if backend.device.type == "cuda":
+        return chains_that_fit(torch.cuda.mem_get_info(backend.device)[0])
+    return 5 if backend.name == "kernel" else 8
+
+
+def chains_that_fit(free_bytes: int) -> int:
+    # A chain's feature maps and their gradients take about 10 MB, or twice that for Gap, and its
+    # order of examples and its scores a few more. The cap bounds the work that a kill loses.
+    return min(max(free_bytes // 2 // 2**25, 1), 256)
+
+
 class _KnownGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, value: Tensor, gradient: Tensor) -> Tensor:

@@ -44,15 +44,29 @@ class Examples:
     labels: NDArray[np.int64]
 
 
-def load(data: Data) -> tuple[Examples, Examples]:
-    """Training and test examples, standardised by the training set's mean and deviation."""
-    parts = full_set(data.name) if data.source == "full" else _embedded(data.name)
+# What a cluster's worker was sent, by name and source. It need have no files of its own.
+RECEIVED: dict[tuple[str, str], Parts] = {}
+
+
+def raw(name: str, source: str) -> Parts:
+    if (name, source) in RECEIVED:
+        return RECEIVED[name, source]
+    return full_set(name) if source == "full" else _embedded(name)
+
+
+def load(data: Data, fixed_scale: bool = False) -> tuple[Examples, Examples]:
+    """Training and test examples, standardised by the training set's mean and deviation.
+
+    A rigorous certificate needs `fixed_scale`, which uses constants and so reads no example.
+    """
+    parts = raw(data.name, data.source)
     pixels = parts["train-images"][: data.examples]
     # A histogram gives exact moments without a float64 copy of the images.
     counts = sum(np.bincount(block.ravel(), minlength=256) for block in np.array_split(pixels, 20))
     levels = np.arange(256)
     centred = levels - np.average(levels, weights=counts)
-    standard = (centred / np.sqrt(np.average(centred**2, weights=counts))).astype(np.float32)
+    scaled = centred / np.sqrt(np.average(centred**2, weights=counts))
+    standard = (levels / 64 - 1 if fixed_scale else scaled).astype(np.float32)
     return (
         Examples(standard[pixels], parts["train-labels"][: data.examples].astype(np.int64)),
         Examples(standard[parts["t10k-images"]], parts["t10k-labels"].astype(np.int64)),

@@ -1,22 +1,31 @@
 """Computing the runs that a store lacks, in parallel, keeping each one as it finishes."""
 
 import math
-import os
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Sequence
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    BrokenExecutor,
+    CancelledError,
+    Executor,
+    Future,
+    wait,
+)
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import loky
 from tqdm import tqdm
 
-from pacgibbs.data import DATASETS, load
-from pacgibbs.experiments.runs import ChainRun, Run
+from pacgibbs.data import DATASETS, raw
+from pacgibbs.experiments.description import Run
+from pacgibbs.experiments.executors import Workers, local_workers
 from pacgibbs.experiments.store import Arrays, Record, Store
 
 Group = tuple[Run, ...]
+_POLL_SECONDS = 2  # how soon a worker that joins a cluster is given work
 
 
 class RunsFailedError(RuntimeError):
@@ -63,47 +72,54 @@ def compute(
     device: str = "auto",
     jobs: int = 0,
     seconds: float = math.inf,
+    scheduler: str = "",
     executor: Executor | None = None,
 ) -> Progress:
     """Compute what is missing. After `seconds`, runs in flight finish and no more start.
 
-    `jobs` counts the workers; 0 means one for each core, or one for a GPU.
+    `jobs` counts the local workers; 0 means one for each core, or one for each GPU. With a
+    `scheduler`, the workers are that Dask cluster's instead.
     """
     deadline = time.monotonic() + seconds
-    # One data set at a time within a turn, so that its zoo is used before the next is begun.
-    todo = missing(sorted(runs, key=lambda run: (run.turn, DATASETS.index(run.data.name))), store)
+    todo = missing(sorted(runs, key=_priority), store)
     if not todo or seconds <= 0:
         return Progress(0, len(todo))
-    from pacgibbs.backends import choose_backend  # planning must not wait for torch
+    from pacgibbs.experiments import worker  # planning must not wait for torch
+
+    with _workers(todo, device, jobs, scheduler, executor) as workers:
+        if not workers.count():
+            print(f"Waiting for a worker to join {scheduler} ...", file=sys.stderr, flush=True)
+        asked = workers.executor.submit(worker.largest_batch, device)
+        while not wait([asked], _POLL_SECONDS).done:
+            if not workers.count() and time.monotonic() > deadline:
+                return Progress(0, len(todo))
+        groups = _groups(todo, max(workers.count(), 1), asked.result())
+        return _drive(groups, store, workers, device, deadline)
+
+
+def _priority(run: Run) -> tuple[int, int]:
+    """One data set at a time within a turn, so that its zoo is used before the next is begun."""
+    return run.turn, DATASETS.index(run.images.name) if run.images else -1
+
+
+def _workers(
+    todo: Sequence[Run], device: str, jobs: int, scheduler: str, executor: Executor | None
+) -> AbstractContextManager[Workers]:
+    datasets = {run.images for run in todo if run.images}
+    if scheduler:
+        from pacgibbs.experiments.cluster import cluster_workers
+
+        return cluster_workers(scheduler, datasets)
+    import torch
+
+    from pacgibbs.backends import choose_backend
 
     # Build the kernel and fetch the data here, once, so that a fault shows before any work.
-    backend = choose_backend(device)
-    for data in dict.fromkeys(run.data for run in todo):
-        load(data)
-    on_gpu = backend.device.type == "cuda"
-    jobs = jobs or (1 if on_gpu else loky.cpu_count())
-    groups = _groups(todo, jobs, 64 if on_gpu else 5 if backend.name == "kernel" else 8)
-    if executor:
-        return _drive(groups, store, executor, backend.device.type, jobs, deadline)
-    with local_workers(min(jobs, len(groups))) as pool:
-        return _drive(groups, store, pool, backend.device.type, jobs, deadline)
-
-
-@contextmanager
-def local_workers(jobs: int) -> Iterator[Executor]:
-    """Single-threaded worker processes, which Ctrl-C stops at once."""
-    from pacgibbs.experiments.worker import start_worker
-
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    # Without huge pages, half of a predictor's backward pass goes on faulting in its gradient.
-    environment = threads | {"THP_MEM_ALLOC_ENABLE": "1"}
-    pool = loky.ProcessPoolExecutor(
-        jobs, initializer=start_worker, initargs=(os.getpid(),), env=environment
-    )
-    try:
-        yield pool
-    finally:
-        pool.shutdown(kill_workers=True)
+    gpus = torch.cuda.device_count() if choose_backend(device).device.type == "cuda" else 0
+    for name, source in {(data.name, data.source) for data in datasets}:
+        raw(name, source)
+    jobs = min(jobs or gpus or loky.cpu_count(), len(todo))
+    return nullcontext(Workers(executor, lambda: jobs)) if executor else local_workers(jobs, gpus)
 
 
 def _groups(todo: Sequence[Run], jobs: int, largest: int) -> list[Group]:
@@ -113,7 +129,7 @@ def _groups(todo: Sequence[Run], jobs: int, largest: int) -> list[Group]:
         families[run.family].append(run)
     groups = []
     for family in families.values():
-        shares_predictor = isinstance(family[0], ChainRun) and family[0].predictor
+        shares_predictor = getattr(family[0], "predictor", None)
         limit = max(largest, 16) if shares_predictor else min(largest, math.ceil(len(todo) / jobs))
         size = math.ceil(len(family) / math.ceil(len(family) / limit))
         groups += [tuple(family[first : first + size]) for first in range(0, len(family), size)]
@@ -122,7 +138,7 @@ def _groups(todo: Sequence[Run], jobs: int, largest: int) -> list[Group]:
 
 
 def _drive(
-    queue: list[Group], store: Store, executor: Executor, device: str, jobs: int, deadline: float
+    queue: list[Group], store: Store, workers: Workers, device: str, deadline: float
 ) -> Progress:
     from pacgibbs.experiments.worker import execute
 
@@ -139,22 +155,27 @@ def _drive(
     )
     with bar:
         while True:
-            while len(flying) < jobs and time.monotonic() < deadline:
+            present, in_time = workers.count(), time.monotonic() < deadline
+            # One job waits even in an empty cluster, which is how an adaptive one knows to grow.
+            while len(flying) < max(present, 1) and in_time:
                 group = _take_ready(queue, unfinished)
                 if group is None:
                     break
-                flying[executor.submit(execute, group, _inputs(group, store), device)] = group
-            if not flying:
+                inputs = _inputs(group, store)
+                flying[workers.executor.submit(execute, group, inputs, device)] = group
+            if not flying or not (present or in_time):
                 break
-            for future in wait(flying, return_when=FIRST_COMPLETED).done:
-                group, error = flying.pop(future), future.exception()
+            done = wait(flying, _POLL_SECONDS, FIRST_COMPLETED).done
+            # Results first: they are kept even if a failure beside them ends the campaign.
+            for future in sorted(done, key=lambda each: _error(each) is not None):
+                group, error = flying.pop(future), _error(future)
                 if isinstance(error, BrokenExecutor):
                     raise RunsFailedError(
                         "A worker died, perhaps for lack of memory. Finished runs are kept: "
                         "run again, with fewer JOBS if it recurs."
                     ) from error
-                if error and len(group) > 1:  # find out which of them is at fault
-                    queue[:0] = [(run,) for run in group]
+                if error and len(group) > 1:  # halving finds a faulty run, or a batch that fits
+                    queue[:0] = [group[: len(group) // 2], group[len(group) // 2 :]]
                 elif error:
                     failures.append(f"{group[0]}\n  {type(error).__name__}: {error}")
                 else:
@@ -167,6 +188,10 @@ def _drive(
     if failures:
         raise RunsFailedError("\n".join([f"{len(failures)} of {total} runs failed:", *failures]))
     return Progress(total - len(unfinished), len(unfinished))
+
+
+def _error(future: Future[list[tuple[Record, Arrays]]]) -> BaseException | None:
+    return CancelledError("the cluster cancelled it") if future.cancelled() else future.exception()
 
 
 def _take_ready(queue: list[Group], unfinished: set[str]) -> Group | None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -10,20 +9,15 @@ import torch
 from torch import Tensor
 
 from pacgibbs import measures, network
-from pacgibbs.experiments.runs import ChainRun, Run, SgdRun
-from pacgibbs.experiments.store import Arrays
+from pacgibbs.experiments.description import Run
+from pacgibbs.experiments.runs import ChainRun, ImageRun, SgdRun
+from pacgibbs.experiments.store import Arrays, Outcome
 from pacgibbs.measures import Hypotheses, Measure
 from pacgibbs.predictor import neural_measure, predictor_from
 from pacgibbs.protocols import PROTOCOLS
 from pacgibbs.randomness import stream
 from pacgibbs.sampler import Batch, Chain, Draw, Objective, sample
 from pacgibbs.task import Scores, Task
-
-
-@dataclass(frozen=True)
-class Outcome:
-    measurements: dict[str, Any]
-    arrays: Arrays = field(default_factory=dict)  # for the runs that need this one
 
 
 def run_chains(runs: Sequence[ChainRun], inputs: Mapping[Run, Arrays], task: Task) -> list[Outcome]:
@@ -81,7 +75,7 @@ def run_sgd(runs: Sequence[SgdRun], inputs: Mapping[Run, Arrays], task: Task) ->
     ]
 
 
-def risk_objective(run: Run, task: Task) -> Objective:
+def risk_objective(run: ImageRun, task: Task) -> Objective:
     protocol = PROTOCOLS[run.protocol]
     return lambda weights, batch: task.on_batch(weights, weights, batch, protocol).risk()
 
@@ -98,6 +92,8 @@ def summary(draw: Draw, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _named_measure(run: ChainRun, inputs: Mapping[Run, Arrays], task: Task) -> Measure:
     protocol = PROTOCOLS[run.protocol]
+    if run.custom:
+        return measures.single_valued(run.custom.function)
     if run.predictor:
         predictor = predictor_from(inputs[run.predictor], task.backend.device)
         return neural_measure(predictor, protocol.normalises_predictor_input)

@@ -18,9 +18,10 @@ from pacgibbs.plots import GREY
 _INTRODUCTION = """# Figures
 
 This page is generated with the figures, from the run records. Each figure has a PDF, a PNG and a
-CSV of its plotted values. Published values are those of Viallard et al. (2024); all others come
-from this code. A bound on a network here rests on approximate SGLD draws, so it is an estimate of
-what the theorem would give and not a guarantee.
+CSV of its plotted values. Numbered figures are those of Viallard et al. (2024), and the small-data
+ones follow Foong et al. (2021). Values marked as published are theirs; all others come from this
+code. A Gibbs bound on a network rests on approximate SGLD draws, so it is an estimate of what the
+theorem would give and not a guarantee.
 """
 
 
@@ -49,7 +50,7 @@ class Entry:
     claims: Sequence[Claim]
 
     def _repr_markdown_(self) -> str:
-        header = ["| The paper's claim | Published | Here | Holds here |", "|---|---|---|---|"]
+        header = ["| Claim | Published | Here | Holds here |", "|---|---|---|---|"]
         table = "\n".join([*header, *(claim.row() for claim in self.claims)])
         return f"{self.coverage}\n\n{table}" if self.claims else self.coverage
 
@@ -57,9 +58,14 @@ class Entry:
         return self._repr_markdown_()
 
 
+def stem(identifier: int | str) -> str:
+    """The file name of a figure, which has either the paper's number or a name."""
+    return f"figure_{identifier:02}" if isinstance(identifier, int) else identifier
+
+
 def present(
     study: Study,
-    number: int,
+    identifier: int | str,
     title: str,
     notebook: str,
     figure: Figure,
@@ -67,36 +73,50 @@ def present(
     *,
     runs: pd.DataFrame | None = None,
     claims: Sequence[Claim] = (),
+    footnote: str = "",
 ) -> Entry:
     """Footnote the figure with what lies behind it, and save it if the study has an `output`.
 
-    `values` becomes the CSV, and `runs` is the table of the figure's grid.
+    `values` becomes the CSV, and `runs` is the table of the figure's grid. A figure of chains or
+    of the zoo gets its `footnote` from them.
     """
-    entry = Entry("It needs no recorded runs." if runs is None else _coverage(study, runs), claims)
-    protocol = "released" if runs is None else runs.protocol.iloc[0]
-    if runs is not None:
-        figure.supxlabel(_footnote(study, runs, values), size=6.5, color=GREY)
-    if study.output:
-        folder = Path(study.output).expanduser()
-        stem = f"figure_{number:02}" + ("" if protocol == "released" else f"_{protocol}")
-        write_atomically(
-            folder / f"{stem}.csv",
-            values.to_csv(index=False, float_format="%.6f", lineterminator="\n"),
-        )
-        # With no date in them, the files change only when the figure does.
-        for suffix, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
-            buffer = io.BytesIO()
-            figure.savefig(buffer, format=suffix, dpi=200, metadata=metadata)
-            write_atomically(folder / f"{stem}.{suffix}", buffer.getvalue())
-        described = "" if protocol == "released" else f" PROTOCOL={protocol}"
-        section = (
-            f"## Figure {number}: {title}\n\n![Figure {number}]({stem}.png)\n\n"
-            f"[PDF]({stem}.pdf), [CSV]({stem}.csv). Notebook: `notebooks/{notebook}.ipynb`. "
-            f"Command: `make figure-{number} PROFILE={study.profile}{described}`.\n\n{entry}\n"
-        )
-        with FileLock(folder / ".README.lock"):  # notebooks may draw side by side
-            _update_gallery(folder / "README.md", stem, section)
+    numbered = isinstance(identifier, int)
+    coverage = "It needs no recorded runs." if runs is None else _coverage(study, runs, numbered)
+    entry = Entry(coverage, claims)
+    if runs is not None or footnote:
+        figure.supxlabel(footnote or _footnote(study, runs, values), size=6.5, color=GREY)
+    suffix, variable = _variant(study, runs)
+    if not study.output or (suffix == "_paper" and runs is not None and _none_finished(runs)):
+        return entry
+    folder, name = Path(study.output).expanduser(), stem(identifier) + suffix
+    table = values.to_csv(index=False, float_format="%.6f", lineterminator="\n")
+    write_atomically(folder / f"{name}.csv", table)
+    # With no date in them, the files change only when the figure does.
+    for extension, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format=extension, dpi=200, metadata=metadata)
+        write_atomically(folder / f"{name}.{extension}", buffer.getvalue())
+    heading = f"Figure {identifier}: {title}" if numbered else title
+    section = (
+        f"## {heading}\n\n![{heading}]({name}.png)\n\n"
+        f"[PDF]({name}.pdf), [CSV]({name}.csv). Notebook: `notebooks/{notebook}.ipynb`. "
+        f"Command: `make figure-{identifier} PROFILE={study.profile}{variable}`.\n\n{entry}\n"
+    )
+    with FileLock(folder / ".README.lock"):  # notebooks may draw side by side
+        _update_gallery(folder / "README.md", name, section)
     return entry
+
+
+def _variant(study: Study, runs: pd.DataFrame | None) -> tuple[str, str]:
+    """The ending that sets a figure's files apart from the usual ones, and its make variable."""
+    if runs is not None and "protocol" in runs and runs.protocol.iloc[0] == "described":
+        return "_described", " PROTOCOL=described"
+    small_data = runs is not None and runs.kind.iloc[0] in ("convex", "meta")
+    return "_paper" if small_data and study.profile == "paper" else "", ""
+
+
+def _none_finished(runs: pd.DataFrame) -> bool:
+    return bool((runs.status == "missing").all())
 
 
 def _zoo_size(runs: pd.DataFrame) -> int:
@@ -105,9 +125,10 @@ def _zoo_size(runs: pd.DataFrame) -> int:
     return int(max(finished.zoo_size.dropna(), default=0)) if "zoo_size" in runs else 0
 
 
-def _coverage(study: Study, runs: pd.DataFrame) -> str:
+def _coverage(study: Study, runs: pd.DataFrame, numbered: bool) -> str:
     finished, diverged = (runs.status != "missing").sum(), (runs.status == "diverged").sum()
-    grid = "the paper's grid" if study.profile == "paper" else f"the small `{study.profile}` grid"
+    whole = numbered and study.profile == "paper"
+    grid = "the paper's grid" if whole else f"its `{study.profile}` grid"
     text = f"Coverage: {finished:,} of the {len(runs):,} runs in {grid}; {diverged} diverged."
     if size := _zoo_size(runs):
         text += f" The predictors learned from {size:,} trainings, and the paper's from 5,000."
@@ -131,10 +152,14 @@ def _footnote(study: Study, runs: pd.DataFrame, values: pd.DataFrame) -> str:
     return ", ".join(parts) + ".\nSGLD draws are approximate, so these values are not guarantees."
 
 
-def _update_gallery(path: Path, stem: str, section: str) -> None:
-    pieces = re.split(
-        r"\n<!-- (figure_\w+) -->\n", path.read_text("utf-8") if path.exists() else ""
-    )
-    sections = dict(zip(pieces[1::2], pieces[2::2], strict=True)) | {stem: section}
-    body = "".join(f"\n<!-- {name} -->\n{sections[name]}" for name in sorted(sections))
+def _update_gallery(path: Path, name: str, section: str) -> None:
+    pieces = re.split(r"\n<!-- (\w+) -->\n", path.read_text("utf-8") if path.exists() else "")
+    sections = dict(zip(pieces[1::2], pieces[2::2], strict=True)) | {name: section}
+
+    def place(name: str) -> tuple[list[str], str]:
+        """The numbered figures in order, and then the others as their notebooks come."""
+        numbered = name.startswith("figure_")
+        return [] if numbered else re.findall(r"`notebooks/(\w+)", sections[name]), name
+
+    body = "".join(f"\n<!-- {name} -->\n{sections[name]}" for name in sorted(sections, key=place))
     write_atomically(path, _INTRODUCTION + body)

@@ -5,6 +5,7 @@ from itertools import product
 from typing import Any
 
 from pacgibbs.data import Data
+from pacgibbs.experiments.custom import custom_measure
 from pacgibbs.experiments.profiles import Profile
 from pacgibbs.experiments.runs import ChainRun, PredictorRun, SgdRun
 
@@ -12,7 +13,12 @@ from pacgibbs.experiments.runs import ChainRun, PredictorRun, SgdRun
 def chains(
     profile: Profile, protocol: str, alpha_indices: tuple[int, ...], **settings: Any
 ) -> list[ChainRun]:
-    """A chain for each data set, seed and α = m^(1/2 + index/8). `settings` are ChainRun's."""
+    """A chain for each data set, seed and α = m^(1/2 + index/8).
+
+    `settings` are ChainRun's, except that `measure` may also be a function of your own.
+    """
+    if callable(settings.get("measure")):
+        settings |= {"measure": "custom", "custom": custom_measure(settings["measure"])}
     return [
         _chain(profile, protocol, data, seed, index, **settings)
         for seed, data, index in product(profile.seeds, profile.data, alpha_indices)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from pacgibbs import network
-from pacgibbs.experiments.chains import Outcome, risk_objective, summary
-from pacgibbs.experiments.runs import PredictorRun, Run, ZooRun
-from pacgibbs.experiments.store import Arrays
+from pacgibbs.experiments.chains import risk_objective, summary
+from pacgibbs.experiments.description import Run
+from pacgibbs.experiments.runs import PredictorRun, ZooRun
+from pacgibbs.experiments.store import Arrays, Outcome
 from pacgibbs.predictor import balancing_weights, fit_predictor
 from pacgibbs.protocols import PROTOCOLS
 from pacgibbs.randomness import stream

@@ -22,6 +22,11 @@ class Profile:
     batch_sizes: tuple[int, ...]
     val_ratios: tuple[float, ...]
     learning_rates: tuple[float, ...]
+    # The audit. A size of 0 stands for the whole data set.
+    audit_seeds: range
+    audit_sizes: tuple[int, ...]
+    audit_least_steps: int
+    probe_lengths: tuple[int, ...]
 
 
 PAPER = Profile(
@@ -39,6 +44,10 @@ PAPER = Profile(
     batch_sizes=(64, 128, 256),
     val_ratios=(0.1, 0.3, 0.5),
     learning_rates=(1e-3, 1e-4),
+    audit_seeds=range(3),
+    audit_sizes=(100, 300, 1000, 3000, 10_000, 0),
+    audit_least_steps=1000,
+    probe_lengths=(10, 100, 1000, 9380),
 )
 QUICK = Profile(
     data=tuple(Data(name, "sample") for name in DATASETS),
@@ -55,6 +64,10 @@ QUICK = Profile(
     batch_sizes=(64, 256),
     val_ratios=(0.3,),
     learning_rates=(1e-3, 1e-4),
+    audit_seeds=range(1),
+    audit_sizes=(300, 0),
+    audit_least_steps=200,
+    probe_lengths=(10, 300),
 )
 # Exercises every path in seconds, for tests. Its networks learn nothing.
 SMOKE = replace(
@@ -65,5 +78,8 @@ SMOKE = replace(
     zoo_iterations=10,
     predictor_epochs=2,
     batch_sizes=(64,),
+    audit_sizes=(0,),
+    audit_least_steps=5,
+    probe_lengths=(2, 4),
 )
 PROFILES = {"paper": PAPER, "quick": QUICK, "smoke": SMOKE}

@@ -1,21 +1,19 @@
-"""Frozen descriptions of everything that can be computed. A description's hash is its key."""
+"""The runs of the Gibbs paper's experiments."""
 
-import hashlib
-import json
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, fields
-from functools import cache, cached_property
-from typing import Any, ClassVar
-
-import numpy as np
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from pacgibbs.data import Data
+from pacgibbs.experiments.custom import CustomMeasure
+from pacgibbs.experiments.description import Run
 from pacgibbs.protocols import PROTOCOLS
 from pacgibbs.validation import one_of
 
 NORMS = ("dist_fro", "dist_l2", "par_norm", "path_norm", "sum_fro")
-MEASURES = ("risk", *NORMS, "gap", "neural")
+MEASURES = ("risk", *NORMS, "gap", "neural", "custom")
 
 # How many trainings Appendix D.3.1 runs at each share of validation data.
 ZOO_SHARES = {0.99: 1000, 0.97: 1000, 0.95: 1000, 0.93: 1000, 0.9: 120} | dict.fromkeys(
@@ -23,26 +21,9 @@ ZOO_SHARES = {0.99: 1000, 0.97: 1000, 0.95: 1000, 0.93: 1000, 0.9: 120} | dict.f
 )
 
 
-def _describe(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, Run | Data):
-        # Leaving out None means that a new optional field changes no old key.
-        entries = ((field.name, getattr(value, field.name)) for field in fields(value))
-        described = {name: _describe(entry) for name, entry in entries if entry is not None}
-        if isinstance(value, Run):
-            return {"kind": value.kind, "method": value.method, **described}
-        return described
-    if isinstance(value, float):  # 60000 and 60000.00000000002 are the same α
-        value = float(f"{value:.9g}")
-        return int(value) if value.is_integer() else value
-    return value
-
-
 @dataclass(frozen=True, kw_only=True)
-class Run:
-    kind: ClassVar[str]
-    method: ClassVar[int] = 1  # raised when a change to the code changes this kind's results
+class ImageRun(Run):
+    """A run on one of the two image data sets."""
 
     data: Data
     protocol: str = "released"
@@ -50,44 +31,17 @@ class Run:
     def __post_init__(self) -> None:
         one_of("protocol", self.protocol, PROTOCOLS)
 
-    @cached_property
-    def description(self) -> dict[str, Any]:
-        return dict(_describe(self))
-
-    @cached_property
-    def key(self) -> str:
-        return key_of(self.description)
-
     @property
-    def needs(self) -> tuple["Run", ...]:
-        """The runs whose weights this one reads."""
-        return ()
-
-    @property
-    def family(self) -> Hashable:
-        """Equal for runs that can advance together as one batch."""
-        return self
-
-    @property
-    def turn(self) -> int:
-        """Lower turns go first. Each turn adds a seed, and a hundred trainings to the zoo."""
-        return 0
-
-    @property
-    def cost(self) -> float:
-        """Roughly how many minibatch gradients of the network it takes, for time estimates."""
-        raise NotImplementedError
-
-
-def key_of(description: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:20]
+    def images(self) -> Data:
+        return self.data
 
 
 @dataclass(frozen=True, kw_only=True)
-class SgdRun(Run):
+class SgdRun(ImageRun):
     """h_SGD of Section 4.4, trained for a random number of epochs from 1 to `most_epochs`."""
 
     kind = "sgd"
+    measured = ("epochs_run", "step_size", "sample_error", "test_error")
     seed: int
     most_epochs: int
 
@@ -101,10 +55,11 @@ class SgdRun(Run):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ZooRun(Run):
+class ZooRun(ImageRun):
     """One SGD training whose snapshots and gaps teach the predictor (Appendix D.3.1)."""
 
     kind = "zoo"
+    measured = ("step_size", "snapshot_epochs", "train_errors", "validation_errors")
     validation_ratio: float
     number: int
     iterations: int
@@ -151,10 +106,14 @@ def zoo(
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictorRun(Run):
+class PredictorRun(ImageRun):
     """One NEURAL network, trained on the first `zoo_size` trainings of the zoo."""
 
     kind = "predictor"
+    measured = (
+        *("best_epoch", "validation_mae", "held_out_mae", "constant_mae"),
+        *("balanced_held_out_mae", "balanced_constant_mae"),
+    )
     zoo_size: int
     zoo_iterations: int
     held_out_size: int
@@ -176,11 +135,11 @@ class PredictorRun(Run):
     @property
     def cost(self) -> float:
         snapshots = 11 * self.zoo_size * self.epochs
-        return snapshots * self.width / 1024 * (0.25 + 15 / self.batch_size)
+        return snapshots * self.width / 1024 * (0.2 + 8 / self.batch_size)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChainRun(Run):
+class ChainRun(ImageRun):
     """One SGLD chain aimed at the Gibbs law ∝ exp(−α ν).
 
     ν is the measure f itself; or β risk + (1 − β) f if `beta` is given (Section 4.3); or the
@@ -191,6 +150,11 @@ class ChainRun(Run):
     """
 
     kind = "chain"
+    measured = (
+        *("sample_error", "sample_loss", "prior_sample_error", "prior_sample_loss"),
+        *("test_error", "test_loss", "nu", "prior_nu", "uniform_nu"),
+        *("step_size", "trials", "distance_moved", "largest_weight", *NORMS),
+    )
     seed: int
     epochs: int
     alpha: float
@@ -201,6 +165,7 @@ class ChainRun(Run):
     variant: str | None = None
     sgd: SgdRun | None = None
     predictor: PredictorRun | None = None
+    custom: CustomMeasure | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -218,6 +183,9 @@ class ChainRun(Run):
             ),
             "predictor goes with the neural measure": (
                 (self.measure == "neural") == (self.predictor is not None)
+            ),
+            "custom goes with the custom measure": (
+                (self.measure == "custom") == (self.custom is not None)
             ),
         }
         for rule, holds in rules.items():
@@ -237,7 +205,7 @@ class ChainRun(Run):
 
     @property
     def reads_data(self) -> bool:
-        return self.beta is not None or self.measure in ("risk", "gap")
+        return self.beta is not None or self.measure in ("risk", "gap", "custom")
 
     @property
     def needs(self) -> tuple[Run, ...]:
@@ -245,6 +213,8 @@ class ChainRun(Run):
 
     @property
     def family(self) -> Hashable:
+        if self.custom:  # alone, so that a measure cannot mix chains by mistake
+            return self
         form = (self.measure, self.predictor, self.beta is None, self.variant is None)
         return (self.data, self.protocol, self.epochs, self.chain_examples, self.turn, form)
 
@@ -257,7 +227,7 @@ class ChainRun(Run):
     def cost(self) -> float:
         passes = (self.epochs + 2) * self.chain_examples / 64
         if self.predictor:
-            return passes * (0.1 + self.predictor.width / 1024)
+            return passes * (0.1 + self.predictor.width / 2048)
         if self.measure == "gap":
             return passes * (0.1 if self.variant else 2)
         return passes * ((1 if self.reads_data else 0.1) + 0.3 * (self.measure == "path_norm"))

@@ -5,15 +5,15 @@ import json
 import warnings
 import zipfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pacgibbs.experiments.runs import Run, key_of
-from pacgibbs.files import write_atomically
+from pacgibbs.experiments.description import Run, key_of
+from pacgibbs.files import NewerFormatError, write_atomically
 
 FORMAT = 1
 _MANIFEST_HEADER = f"# pacgibbs manifest, format {FORMAT}"
@@ -25,8 +25,12 @@ class DamagedRecordWarning(UserWarning):
     """A stored file is not what was written, so its run counts as missing."""
 
 
-class NewerFormatError(RuntimeError):
-    """A later release wrote this file. It is left as it is."""
+@dataclass(frozen=True)
+class Outcome:
+    """What carrying out a run gives."""
+
+    measurements: dict[str, Any]
+    arrays: Arrays = field(default_factory=dict)  # for the runs that need this one
 
 
 @dataclass(frozen=True)

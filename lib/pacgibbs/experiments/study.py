@@ -9,8 +9,9 @@ from pathlib import Path
 import pandas as pd
 
 from pacgibbs.experiments import campaign, tables
+from pacgibbs.experiments.description import Run
 from pacgibbs.experiments.profiles import PROFILES, Profile
-from pacgibbs.experiments.runs import Run
+from pacgibbs.experiments.small_data_runs import SCALES, SmallDataScale
 from pacgibbs.experiments.store import Store
 from pacgibbs.protocols import PROTOCOLS
 from pacgibbs.validation import one_of
@@ -29,9 +30,10 @@ class Study:
     seeds: int = 0
     records: str = ""
     output: str = ""
+    scheduler: str = ""
 
     def __post_init__(self) -> None:
-        one_of("profile", self.profile, PROFILES)
+        one_of("profile", self.profile, SCALES)
         one_of("protocol", self.protocol, PROTOCOLS)
         one_of("compute", self.compute, (True, False))
         one_of("device", self.device, ("auto", "cpu", "cuda"))
@@ -42,7 +44,13 @@ class Study:
 
     @property
     def scale(self) -> Profile:
+        if self.profile not in PROFILES:
+            raise ValueError(f"profile {self.profile} is for the small-data notebooks only")
         return PROFILES[self.profile]
+
+    @property
+    def small_data(self) -> SmallDataScale:
+        return SCALES[self.profile]
 
     @property
     def store(self) -> Store:
@@ -55,13 +63,20 @@ class Study:
             return self.store.folder
         here = Path.cwd()
         root = next((p for p in (here, *here.parents) if (p / "paper_figures").is_dir()), here)
-        return root / "paper_figures" / ("" if self.profile == "paper" else self.profile)
+        return (
+            root / "paper_figures" / ("" if self.profile in ("paper", "reduced") else self.profile)
+        )
 
     def run(self, runs: Sequence[Run]) -> campaign.Progress:
         """Compute those of `runs` that are missing, within the limits of `seeds` and `budget`."""
         wanted = [run for run in runs if not self.seeds or run.turn < self.seeds]
         return campaign.compute(
-            wanted, self.store, device=self.device, jobs=self.jobs, seconds=seconds(self.budget)
+            wanted,
+            self.store,
+            device=self.device,
+            jobs=self.jobs,
+            seconds=seconds(self.budget),
+            scheduler=self.scheduler,
         )
 
     def table(self, runs: Sequence[Run]) -> pd.DataFrame:

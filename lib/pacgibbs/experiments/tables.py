@@ -10,35 +10,10 @@ import numpy as np
 import pandas as pd
 
 from pacgibbs.bounds import NegativeBudgetWarning, gibbs_bound, gibbs_budget
-from pacgibbs.experiments.runs import NORMS, ChainRun, PredictorRun, Run
+from pacgibbs.experiments.description import Run
+from pacgibbs.experiments.runs import ChainRun, PredictorRun
 from pacgibbs.experiments.store import Record
 
-# Columns that exist even before the first run of a kind has finished.
-_MEASUREMENTS = {
-    "chain": (
-        *(
-            f"{part}_{risk}"
-            for part in ("sample", "prior_sample", "test")
-            for risk in ("error", "loss")
-        ),
-        *(
-            "nu",
-            "prior_nu",
-            "uniform_nu",
-            "step_size",
-            "trials",
-            "distance_moved",
-            "largest_weight",
-        ),
-        *NORMS,
-    ),
-    "sgd": ("epochs_run", "step_size", "sample_error", "test_error"),
-    "zoo": ("step_size", "snapshot_epochs", "train_errors", "validation_errors"),
-    "predictor": (
-        *("best_epoch", "validation_mae", "held_out_mae", "constant_mae"),
-        *("balanced_held_out_mae", "balanced_constant_mae"),
-    ),
-}
 _PREDICTOR_AXES = ("zoo_size", "batch_size", "val_ratio", "lr")
 # A prior can serve any posterior that agrees with it on these.
 _SHARED = ["dataset", "protocol", "seed", "measure", "beta", "prior_ratio", "m"]
@@ -51,10 +26,12 @@ def tabulate(results: Iterable[tuple[Run, Record | None]]) -> pd.DataFrame:
         row = {
             name: value for name, value in run.description.items() if not isinstance(value, dict)
         }
-        row |= {"key": run.key, "dataset": run.data.name, "status": "missing"}
-        row |= dict.fromkeys(_MEASUREMENTS[run.kind], math.nan)
+        row |= {"key": run.key, "status": "missing", **dict.fromkeys(run.measured, math.nan)}
+        if run.images:
+            row |= {"dataset": run.images.name, "examples": run.images.examples}
         if isinstance(run, ChainRun):
             row |= _chain_columns(run)
+        row |= run.labels
         if record:
             row |= record.measurements
             row["status"] = "diverged" if row.pop("diverged") else "done"
@@ -64,13 +41,14 @@ def tabulate(results: Iterable[tuple[Run, Record | None]]) -> pd.DataFrame:
 
 def _chain_columns(run: ChainRun) -> dict[str, Any]:
     predictor: PredictorRun | None = run.predictor
+    measure = run.custom.name if run.custom else run.measure
     return {
         "m": run.m,
         "alpha": float(run.alpha),
         "alpha_index": round(8 * math.log(run.alpha, run.m) - 4) if run.m > 1 else 0,
         "prior_ratio": float(run.prior_ratio),
         "beta": math.nan if run.beta is None else run.beta,
-        "measure": run.measure + ("_d" if run.variant == "D" else ""),
+        "measure": measure + ("_d" if run.variant == "D" else ""),
         **{axis: getattr(predictor, axis, math.nan) for axis in _PREDICTOR_AXES},
     }
 

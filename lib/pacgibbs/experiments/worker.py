@@ -1,9 +1,7 @@
-"""What a worker process does: one family of runs in, one record for each out."""
+"""What a worker does: one family of runs in, one record for each out."""
 
 import hashlib
-import os
 import platform
-import signal
 import threading
 import time
 import warnings
@@ -14,36 +12,51 @@ from typing import Any
 
 import torch
 
-from pacgibbs import __version__
-from pacgibbs.backends import SlowPathWarning, choose_backend
+from pacgibbs import __version__, backends
+from pacgibbs.backends import Backend, SlowPathWarning, choose_backend, choose_device
 from pacgibbs.data import Data
-from pacgibbs.experiments import chains, neural
-from pacgibbs.experiments.runs import Run
-from pacgibbs.experiments.store import Arrays, Record
+from pacgibbs.experiments import audit, chains, neural, small_data
+from pacgibbs.experiments.description import Run
+from pacgibbs.experiments.runs import ImageRun
+from pacgibbs.experiments.store import Arrays, Outcome, Record
 from pacgibbs.task import Task, load_task
 
-_PROCEDURES: dict[str, Callable[..., list[chains.Outcome]]] = {
+# An ImageRun's procedure is given its data set as a Task, and the others just the device.
+_PROCEDURES: dict[str, Callable[..., list[Outcome]]] = {
     "chain": chains.run_chains,
     "sgd": chains.run_sgd,
     "zoo": neural.run_zoo,
     "predictor": neural.run_predictor,
+    "probe": audit.run_probes,
+    "certificate": audit.run_certificate,
+    "convex": small_data.run_convex,
+    "meta": small_data.run_meta,
 }
 _loaded: dict[tuple[Data, str], Task] = {}
+_alone = threading.Lock()  # a Dask worker may have several threads, and runs share global state
 
 
 def execute(
     runs: Sequence[Run], inputs: Mapping[Run, Arrays], device: str
 ) -> list[tuple[Record, Arrays]]:
     """Compute runs of one family, given the weights of the runs that they need."""
-    task = _task(runs[0].data, device)
-    began = time.process_time()
-    outcomes = _PROCEDURES[runs[0].kind](runs, inputs, task)
+    first = runs[0]
+    if first.description["method"] != first.method:  # the description was made by the client
+        raise RuntimeError(f"this worker's pacgibbs computes {first.kind} runs by another method")
+    with _alone:
+        prepare_thread()
+        chosen = choose_device(device)
+        backend = _quiet_backend(device).name if first.images else "torch"
+        setting = _task(first.data, device) if isinstance(first, ImageRun) else chosen
+        began = time.process_time()
+        outcomes = _PROCEDURES[first.kind](runs, inputs, setting)
+        seconds = time.process_time() - began
     provenance: dict[str, Any] = {
         "pacgibbs": __version__,
         "torch": str(torch.__version__),
-        "backend": task.backend.name,
-        "processor": processor(task.backend.device),
-        "seconds": round((time.process_time() - began) / len(runs), 2),
+        "backend": backend,
+        "processor": processor(chosen),
+        "seconds": round(seconds / len(runs), 2),
     }
     return [
         (Record(outcome.measurements, provenance | _fingerprint(run, inputs)), outcome.arrays)
@@ -51,19 +64,19 @@ def execute(
     ]
 
 
-def start_worker(parent: int) -> None:
-    """Set up a process that serves `parent`, and that ends when `parent` does."""
+def prepare_thread() -> None:
     torch.set_num_threads(1)  # results depend on the thread count
     torch.set_flush_denormal(True)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
-    warnings.simplefilter("ignore", SlowPathWarning)  # the parent has said so once
 
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+def largest_batch(device: str) -> int:
+    return backends.largest_batch(_quiet_backend(device))
+
+
+def _quiet_backend(device: str) -> Backend:
+    with warnings.catch_warnings():  # the parent has said so once
+        warnings.simplefilter("ignore", SlowPathWarning)
+        return choose_backend(device)
 
 
 @cache

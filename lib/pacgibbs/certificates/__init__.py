@@ -1,0 +1,1 @@
+"""Certificates for your own classifier. `pacgibbs` exports the public names."""

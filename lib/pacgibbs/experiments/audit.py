@@ -1,0 +1,145 @@
+"""Carrying out the audit's runs."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pacgibbs import network
+from pacgibbs.bounds import gibbs_bound
+from pacgibbs.certificates import flat
+from pacgibbs.certificates.certificate import Certificate, CertificateWarning
+from pacgibbs.certificates.gaussian import certify_gaussian
+from pacgibbs.certificates.gibbs import SamplingError, certify_gibbs
+from pacgibbs.certificates.holdout import certify_holdout
+from pacgibbs.data import load
+from pacgibbs.experiments.audit_runs import CertificateRun, ProbeRun
+from pacgibbs.experiments.description import Run
+from pacgibbs.experiments.store import Arrays, Outcome
+from pacgibbs.predictor import initial_layers, predictor_from
+from pacgibbs.randomness import seeded, stream
+from pacgibbs.sampler import BATCH_SIZE, Batch, Chain, Row, run_epoch
+from pacgibbs.task import Task
+
+
+class BatchNormCnn(nn.Module):
+    """Three 3 × 3 convolutions with batch normalisation: 54,778 parameters."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(1, 16, 3, padding=1)
+        self.rest = nn.Sequential(
+            *(nn.MaxPool2d(2), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 32, 3, padding=1)),
+            *(nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 64, 3, padding=1), nn.MaxPool2d(2)),
+            *(nn.BatchNorm2d(64), nn.ReLU(), nn.Flatten(), nn.Dropout(0.4), nn.Linear(3136, 10)),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.first(images.unsqueeze(1))
+        return self.rest(maps.contiguous(memory_format=torch.channels_last))  # pools far faster
+
+
+_NETWORKS = {"paper": network.PaperNetwork, "batch_norm_cnn": BatchNormCnn}
+
+
+def run_certificate(
+    runs: Sequence[CertificateRun], inputs: Mapping[Run, Arrays], device: torch.device
+) -> list[Outcome]:
+    (run,) = runs
+    train, test = ((part.images, part.labels) for part in load(run.data, fixed_scale=True))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CertificateWarning)  # they are recorded instead
+            certificate = _certify(run, train, device.type)
+    except SamplingError as error:
+        return [Outcome({"diverged": False, "refusal": str(error)})]
+    assert certificate.model is not None
+    found = {name: getattr(certificate, name) for name in run.measured[:4]}
+    found["test_error"] = certify_holdout(certificate.model, test).empirical_risk
+    return [Outcome({"diverged": False, **found, "warnings": list(certificate.warnings)})]
+
+
+def _certify(run: CertificateRun, data: Any, device: str) -> Certificate:
+    factory, stuck = _NETWORKS[run.network], run.certifier == "stuck"
+    trained_on = round(run.data.examples * (1 if stuck else run.prior_ratio))
+    epochs = max(run.epochs, math.ceil(run.least_steps / math.ceil(trained_on / BATCH_SIZE)))
+    options: dict[str, Any] = dict(
+        prior_ratio=run.prior_ratio, epochs=epochs, seed=run.seed, device=device
+    )
+    if run.certifier == "gaussian":
+        return certify_gaussian(
+            factory, data, run.delta, posterior_steps=run.least_steps // 5, **options
+        )
+    if run.certifier == "gibbs":
+        return certify_gibbs(factory, data, run.delta, **options)
+
+    # The Gaussian's own stream, so that both methods start from one split and one trained model.
+    generator = stream(run.seed, "gaussian")
+    with seeded(generator):
+        problem = flat.prepare(
+            factory, data, 0 if stuck else run.prior_ratio, False, device, generator
+        )
+        own = problem.sample
+        weights = flat.fit(
+            problem.flat, own if stuck else problem.prior_sample, epochs, 0.01, generator
+        )
+        model, _ = problem.flat.count(weights, own[:1])
+    scored = certify_holdout(model, (problem.flat.x[own], problem.flat.y[own]), run.delta)
+    if not stuck:
+        return scored
+    # A constant μ has no complexity, whatever the chain does.
+    bound = float(gibbs_bound(scored.empirical_risk, 0, scored.n, run.delta))
+    return replace(scored, bound=bound, rigorous=False)
+
+
+def run_probes(runs: Sequence[ProbeRun], inputs: Mapping[Run, Arrays], task: Task) -> list[Outcome]:
+    first, device, m = runs[0], task.backend.device, runs[0].data.examples
+    predictor = predictor_from(inputs[first.predictor], device)
+    if first.stand_in == "untrained":
+        sizes = (network.PARAMETERS, *[first.predictor.width] * 3, 1)
+        layers = initial_layers(sizes, stream(first.predictor.key, "untrained"))
+        predictor = replace(predictor, layers=[layer.to(device) for layer in layers])
+
+    def f(weights: Tensor) -> Tensor:
+        if first.stand_in == "constant":
+            return 0 * weights[:, 0]
+        return predictor.predict(weights, normalise=first.stand_in != "raw")
+
+    def objective(weights: Tensor, batch: Batch) -> Tensor:
+        return (f(weights) - anchors[batch.chains]).abs()
+
+    starts = torch.stack([torch.from_numpy(inputs[run.sgd]["weights"]) for run in runs]).to(device)
+    uniform = [
+        network.initial_weights(stream(r.data.name, r.sgd.seed, "uniform draw")) for r in runs
+    ]
+    anchors, weights = f(starts), starts
+    at_uniform = (f(torch.stack(uniform).to(device)) - anchors).abs()
+    stages = []
+    for done, length in pairwise((0, *first.lengths)):
+        # The objective reads no example, so the "sample" only counts the steps.
+        steps = torch.arange(BATCH_SIZE * (length - done), device=device)
+        chains = [Chain(start, m, steps, run.key) for run, start in zip(runs, starts, strict=True)]
+        rows = [Row(i, weights[i], run.step_size, f"to {length}") for i, run in enumerate(runs)]
+        weights = torch.stack([end for end, _ in run_epoch(objective, chains, rows)])
+        errors = (
+            torch.stack([task.scores(each, split).error.mean() for each in weights])
+            for split in (task.train, task.test)
+        )
+        complexity = m * (at_uniform.double() - (f(weights) - anchors).abs().double())
+        stages.append(torch.stack([*errors, complexity, (weights - starts).double().norm(dim=1)]))
+    return [_probe_outcome(each, first.measured) for each in torch.stack(stages).permute(2, 1, 0)]
+
+
+def _probe_outcome(values: Tensor, names: Sequence[str]) -> Outcome:
+    """A chain that overflowed has null from that length on."""
+    finite = values.isfinite().all(0).tolist()
+    found = {
+        name: [value if good else None for value, good in zip(row, finite, strict=True)]
+        for name, row in zip(names, values.tolist(), strict=True)
+    }
+    return Outcome({"diverged": not finite[-1], **found})

@@ -1,0 +1,86 @@
+"""The runs that ask what a Gibbs bound is worth."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from pacgibbs.data import Data
+from pacgibbs.experiments.description import Run
+from pacgibbs.experiments.runs import ImageRun, PredictorRun, SgdRun
+from pacgibbs.validation import one_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class CertificateRun(Run):
+    """One certificate on all of `data`, and its model's test risk.
+
+    A share `prior_ratio` trains the model or its prior, and the rest is scored. The "stuck"
+    certifier is a warning: it trains on everything, and passes the result off as a Gibbs draw.
+    """
+
+    kind = "certificate"
+    measured = ("bound", "empirical_risk", "n", "complexity", "test_error", "refusal", "warnings")
+    data: Data
+    certifier: str
+    network: str = "paper"
+    seed: int
+    epochs: int  # at least; a small sample gets enough to make `least_steps`
+    least_steps: int = 1000
+    prior_ratio: float = 0.5
+    delta: float = 0.05
+
+    def __post_init__(self) -> None:
+        one_of("certifier", self.certifier, ("holdout", "gaussian", "gibbs", "stuck"))
+        one_of("network", self.network, ("paper", "batch_norm_cnn"))
+
+    @property
+    def images(self) -> Data:
+        return self.data
+
+    @property
+    def turn(self) -> int:
+        return self.seed
+
+    @property
+    def cost(self) -> float:
+        steps = max(self.least_steps, self.epochs * self.data.examples * self.prior_ratio / 64)
+        chains = {"gibbs": 4, "gaussian": 2}.get(self.certifier, 1)
+        return 1000 + steps * chains * (1 if self.network == "paper" else 5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeRun(ImageRun):
+    """A NEURAL^D chain from h_SGD at α = m, with a fixed step size and no search.
+
+    `stand_in` is the trained predictor on "raw" or "normalised" weights, or that predictor with
+    "untrained" layers, or a "constant". The chain is measured after each of `lengths` steps.
+    """
+
+    kind = "probe"
+    measured = ("sample_errors", "test_errors", "complexities", "distances")
+    sgd: SgdRun
+    predictor: PredictorRun
+    stand_in: str
+    step_size: float
+    lengths: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("stand_in", self.stand_in, ("raw", "normalised", "untrained", "constant"))
+
+    @property
+    def labels(self) -> dict[str, int]:
+        return {"seed": self.sgd.seed}
+
+    @property
+    def needs(self) -> tuple[Run, ...]:
+        return self.sgd, self.predictor
+
+    @property
+    def family(self) -> Hashable:
+        return (self.predictor, self.stand_in, self.lengths)
+
+    @property
+    def cost(self) -> float:
+        width = 0 if self.stand_in == "constant" else self.predictor.width
+        scoring = len(self.lengths) * self.data.examples / 160
+        return scoring + self.lengths[-1] * (0.1 + width / 3000)

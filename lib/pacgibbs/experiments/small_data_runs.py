@@ -1,0 +1,199 @@
+"""The runs of the small-data paper's experiments, and the scales at which they can go."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+
+from pacgibbs.experiments.description import Run
+from pacgibbs.small_data.settings import OBJECTIVES, SETTINGS, Cnn, Mlp, Recipe, require_objective
+from pacgibbs.validation import one_of
+
+# The authors' sizes take hours a run on a CPU, so they wait until the other paper has its seeds.
+_LATE = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvexRun(Run):
+    """One convex network Δ, trained on one of the made-up settings."""
+
+    kind = "convex"
+    measured = ("checkpoints", "bounds", "grid_bound")
+    setting: str
+    seed: int
+    width: int
+    steps: int
+    points: int  # in the grid of r
+    anneals: bool
+
+    def __post_init__(self) -> None:
+        one_of("setting", self.setting, SETTINGS)
+
+    @property
+    def turn(self) -> int:
+        return self.seed // 3 + _LATE * (self.points > 1000)
+
+    @property
+    def cost(self) -> float:
+        return 500 + self.steps * (0.7 + self.width * self.points / 20_000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetaRun(Run):
+    """One learner, meta-trained for one objective and then scored on fresh tasks."""
+
+    kind = "meta"
+    measured = ("trained", "refined", "beta", "convex", "examples", "losses")
+    design: Cnn | Mlp
+    recipe: Recipe
+    objective: str
+    n: int
+    proportion: float
+    scored_tasks: int = 1024
+    scored_on: str = "test"  # or "validation", for choosing a design
+
+    def __post_init__(self) -> None:
+        require_objective(self.objective)
+        one_of("scored_on", self.scored_on, ("test", "validation"))
+        if not 0 <= self.split < self.n:
+            raise ValueError(
+                f"proportion must leave the bound some points, not be {self.proportion}"
+            )
+
+    @property
+    def learner(self) -> str:
+        return "CNN" if isinstance(self.design, Cnn) else "MLP"
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"learner": self.learner}
+
+    @property
+    def split(self) -> int:
+        return round(self.proportion * self.n)
+
+    @property
+    def turn(self) -> int:
+        """The main comparison comes first, with one proportion of each of the others."""
+        departures = (
+            (self.learner != "CNN") + (self.n != 30) + (self.objective not in OBJECTIVES[:2])
+        )
+        if not departures or (departures == 1 and self.proportion == 0.4):
+            departures = 0
+        return departures + _LATE * (not self.recipe.anneals)
+
+    @property
+    def cost(self) -> float:
+        if isinstance(self.design, Mlp):
+            step = 2 + self.design.width * self.design.features**2 / 400_000
+        else:
+            step = self.design.grid / 6 if self.design.embedding else self.design.grid**2 / 200
+        networks = 1 if self.objective == "test_set" else 2
+        return networks * step * self.recipe.steps
+
+
+@dataclass(frozen=True)
+class SmallDataScale:
+    convex: Mapping[str, tuple[int, int, int]]  # for each setting: width, steps and seeds
+    convex_points: int
+    convex_anneals: bool
+    cnn: Cnn
+    mlp: Mlp
+    cnn_recipe: Recipe
+    mlp_recipe: Recipe
+    proportions: tuple[float, ...] = (0, 0.2, 0.4, 0.6, 0.8)
+    scored_tasks: int = 1024
+    first_turn_only: bool = False
+
+    def convex_runs(self) -> list[ConvexRun]:
+        shared = {"points": self.convex_points, "anneals": self.convex_anneals}
+        return [
+            ConvexRun(setting=name, seed=seed, width=width, steps=steps, **shared)  # type: ignore[arg-type]
+            for name, (width, steps, seeds) in self.convex.items()
+            for seed in range(seeds)
+        ]
+
+    def meta_runs(self) -> list[MetaRun]:
+        learners = [(self.cnn, self.cnn_recipe, name) for name in OBJECTIVES]
+        everything = [*learners, *((self.mlp, self.mlp_recipe, name) for name in OBJECTIVES[:2])]
+        runs = [
+            MetaRun(
+                design=design,
+                recipe=recipe,
+                objective=objective,
+                n=n,
+                proportion=proportion,
+                scored_tasks=self.scored_tasks,
+            )
+            for n, (design, recipe, objective), proportion in product(
+                (30, 60), everything, self.proportions
+            )
+        ]
+        return [run for run in runs if not (self.first_turn_only and run.turn)]
+
+
+def _convex(*columns: tuple[int, ...]) -> dict[str, tuple[int, int, int]]:
+    return dict(zip(SETTINGS, zip(*columns, strict=True), strict=True))
+
+
+_PAPER = SmallDataScale(
+    convex=_convex(
+        (256, 256, 256, 256, 512, 1024, 1024, 1024, 1024),
+        (500, 500, 1500, 1500, 10**4, 10**5, 10**5, 10**6, 10**6),
+        (10,) * 7 + (1, 1),
+    ),
+    convex_points=10_000,
+    convex_anneals=False,
+    cnn=Cnn(),
+    mlp=Mlp(),
+    cnn_recipe=Recipe(),
+    mlp_recipe=Recipe(steps=500_000, lr=2e-5),
+)
+_RECIPE = Recipe(
+    steps=6000,
+    lr=7e-3,
+    batch_size=32,
+    anneals=True,
+    warm_up=0.05,
+    extra_targets=64,
+    convex_width=32,
+    convex_grid=100,
+    post_hoc_steps=200,
+    post_hoc_lr=0.04,
+    whitens=True,
+)
+_REDUCED = SmallDataScale(
+    convex=_convex(
+        (64,) * 9,
+        (500, 500, 1500, 1500, 5000) + (20_000,) * 2 + (40_000,) * 2,
+        (10,) * 4 + (3,) * 3 + (1, 1),
+    ),
+    convex_points=200,
+    convex_anneals=True,
+    cnn=Cnn(12, 51, 64, down=(32,) * 4, up=(32,) * 4, first=16, embedding=2),
+    mlp=Mlp(width=128, features=24),
+    cnn_recipe=_RECIPE,
+    mlp_recipe=replace(_RECIPE, steps=15_000, lr=3e-3, warm_up=0.3, extra_targets=32),
+)
+_SHORT = replace(_RECIPE, steps=300, tasks=5000, warm_up=0.2, post_hoc_steps=50)
+_QUICK = SmallDataScale(
+    convex=_convex((32,) * 9, (500,) * 9, (1,) * 9),
+    convex_points=100,
+    convex_anneals=True,
+    cnn=Cnn(6, 27, 32, down=(24,) * 3, up=(24,) * 3, first=16, embedding=1),
+    mlp=Mlp(width=48, features=12),
+    cnn_recipe=_SHORT,
+    mlp_recipe=_SHORT,
+    proportions=(0.2, 0.4, 0.6),
+    scored_tasks=256,
+    first_turn_only=True,
+)
+_MOMENT = replace(_SHORT, steps=3, tasks=64, post_hoc_steps=2)
+_SMOKE = replace(
+    _QUICK,
+    convex=_convex((4,) * 9, (3,) * 9, (1,) * 9),
+    cnn_recipe=_MOMENT,
+    mlp_recipe=_MOMENT,
+    proportions=(0.4,),
+    scored_tasks=8,
+)
+SCALES = {"paper": _PAPER, "reduced": _REDUCED, "quick": _QUICK, "smoke": _SMOKE}
