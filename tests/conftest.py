@@ -1,5 +1,7 @@
 import pickle
 import random
+import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +15,7 @@ from pacgibbs.experiments import campaign
 from pacgibbs.experiments.store import Store
 from pacgibbs.randomness import stream
 from pacgibbs.task import load_task
+from tools.notebooks import ROOT
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, database=None
@@ -56,5 +59,24 @@ def compute_here(runs, store, **options):
     """A campaign on a thread of this process, which saves starting workers."""
     with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as executor:
         return campaign.compute(
-            runs, store, device="cpu", executor=executor, **{"jobs": 1, **options}
+            runs, store, executor=executor, **{"jobs": 1, "device": "cpu", **options}
         )
+
+
+def make(target, records, *more, prefix=()):
+    command = [*prefix, "make", target, "PROFILE=smoke", "DEVICE=cpu", f"RECORDS={records}", *more]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes)
+
+
+def finish(process):
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

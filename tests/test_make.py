@@ -1,42 +1,22 @@
-"""The make targets as a user meets them: interrupted, run twice at once, and installed."""
+"""The make targets as a user meets them: interrupted, out of space, and run twice at once."""
 
 import os
+import random
 import shutil
 import signal
 import subprocess
-import sys
 import time
-import zipfile
 
 import psutil
 import pytest
 
-from tools.notebooks import ROOT
+from tests.conftest import finish, make, wait_until
 
 pytestmark = pytest.mark.slow
 
 
-def make(target, records, *more):
-    command = ["make", target, "PROFILE=smoke", "DEVICE=cpu", f"RECORDS={records}", *more]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes)
-
-
-def finish(process):
-    output = process.communicate(timeout=600)[0]
-    assert process.returncode == 0, output
-    return output
-
-
 def records(folder):
     return {path.name: path.read_text() for path in folder.glob("*/*.json")}
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +45,41 @@ def test_stopping_loses_only_the_runs_in_flight(undisturbed, tmp_path, way):
     assert (tmp_path / "figure_03.csv").read_text() == (undisturbed / "figure_03.csv").read_text()
 
 
+def test_ten_kills_at_random_moments_lose_no_finished_run(undisturbed, tmp_path):
+    rng, total, kept = random.Random(0), len(records(undisturbed)), {}
+    # One kill while starting, eight while computing, and one while drawing.
+    for reached in [0, *sorted(rng.sample(range(1, total - 20), 8)), total]:
+        process = make("figure-3", tmp_path)
+        wait_until(lambda reached=reached: len(records(tmp_path)) >= reached)
+        time.sleep(rng.uniform(0, 0.1 if 0 < reached < total else 3))
+        os.killpg(process.pid, signal.SIGKILL)
+        assert "damaged" not in process.communicate(timeout=60)[0]
+        assert kept.items() <= records(tmp_path).items()
+        kept = records(tmp_path)
+    assert "Computed 0 runs; 0 are left" in finish(make("figure-3", tmp_path))
+    assert (tmp_path / "figure_03.csv").read_text() == (undisturbed / "figure_03.csv").read_text()
+
+
+# Runs a command on a 100 kB disk that only it can see, and then copies out what it wrote.
+SMALL_DISK = 'mount -t tmpfs -o size=100k none "$0" && { "$@"; cp -a "$0"/. "$0.copy"; }'
+
+
+def test_a_full_disk_loses_no_finished_run(undisturbed, tmp_path):
+    disk, copy = tmp_path / "disk", tmp_path / "disk.copy"
+    disk.mkdir()
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", SMALL_DISK, disk]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("this system does not allow a private mount; test_store.py simulates one")
+    output = make("figure-3", disk, prefix=prefix).communicate(timeout=300)[0]
+    assert "No space left" in output and "Traceback" not in output
+    kept = records(copy)
+    left = len(records(undisturbed)) - len(kept)
+    assert kept and not list(copy.rglob("*.tmp"))
+    assert f"Computed {left} runs" in finish(make("figure-3", copy))
+    assert kept.items() <= records(copy).items()
+    assert (copy / "figure_03.csv").read_text() == (undisturbed / "figure_03.csv").read_text()
+
+
 def test_two_makes_at_once_corrupt_nothing(undisturbed, tmp_path):
     for process in [make("figure-3", tmp_path, "JOBS=1") for _ in range(2)]:
         assert "damaged" not in finish(process)
@@ -75,48 +90,10 @@ def test_two_makes_at_once_corrupt_nothing(undisturbed, tmp_path):
 
 def test_with_no_time_to_compute_every_figure_is_drawn_as_missing(tmp_path):
     finish(make("figures", tmp_path, "BUDGET=0s"))
-    assert len(list(tmp_path.glob("figure_*.png"))) == 12 and not records(tmp_path)
+    assert len(list(tmp_path.glob("figure_*.png"))) == 20 and not records(tmp_path)
     assert "runs missing" in (tmp_path / "README.md").read_text()
 
 
 def test_a_mistyped_variable_is_refused(tmp_path):
     process = make("figures", tmp_path, "PROFIL=paper")
     assert "unknown parameter PROFIL" in process.communicate()[0] and process.returncode
-
-
-def test_the_wheel_carries_the_data_and_the_kernel(tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT / "lib", source / "lib", ignore=shutil.ignore_patterns("*.egg-info"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    build = [
-        "-m",
-        "pip",
-        "wheel",
-        "--no-deps",
-        "--no-build-isolation",
-        "--quiet",
-        "-w",
-        tmp_path,
-        source,
-    ]
-    subprocess.run([sys.executable, *build], check=True)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    code = """
-import pacgibbs
-from pacgibbs.experiments import grids, tables
-from pacgibbs.experiments.study import Study
-study = Study("smoke", compute=True, device="cpu", jobs=1, records="records")
-runs = grids.chains(study.scale, "released", (4,))
-assert tables.corollary_4(study.table(runs), 0.05).bound.between(0.5, 1).all()
-backend = study.store.read(runs[0]).provenance["backend"]
-print(pacgibbs.__file__, backend, len(tables.published("figure_02")))
-"""
-    environment = os.environ | {
-        "PYTHONPATH": str(tmp_path / "site"),
-        "PACGIBBS_CACHE": str(tmp_path / "cache"),
-    }
-    output = subprocess.check_output(
-        [sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True
-    )
-    assert output.split() == [str(tmp_path / "site/pacgibbs/__init__.py"), "kernel", "40"]

@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import shutil
-from dataclasses import fields
+from dataclasses import asdict
 
 import pandas as pd
 import pytest
@@ -27,7 +27,8 @@ def drawing(number):
 
 @every_notebook
 def test_parameters_are_literals_that_are_checked_and_used(notebook):
-    first, second, *rest = [cell for cell in notebook.content.cells if cell.cell_type == "code"]
+    setup, first, second, *rest = [c for c in notebook.content.cells if c.cell_type == "code"]
+    assert setup.source == NOTEBOOKS[0].source("setup") != ""
     assert (
         first.source == notebook.source("parameters")
         and "check_parameters(globals())" in second.source
@@ -37,7 +38,8 @@ def test_parameters_are_literals_that_are_checked_and_used(notebook):
     }
     code = ast.parse("\n".join(cell.source for cell in (second, *rest)))
     assert set(defaults) <= {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
-    assert all(defaults.get(field.name, field.default) == field.default for field in fields(Study))
+    usual = Study("reduced" if "small_data" in notebook.path.name else "paper")
+    assert all(defaults.get(name, value) == value for name, value in asdict(usual).items())
 
 
 @every_notebook
@@ -73,9 +75,9 @@ def test_the_paper_profile_is_the_papers_whole_grid():
         runs = with_needs(figures.plan(Study(), [drawing(number)]))
         return [run for run in runs if run.kind == kind and run.protocol == "released"]
 
-    assert sorted(number for notebook in NOTEBOOKS for number in notebook.figures) == list(
-        range(1, 12)
-    )
+    assert sorted(
+        f for notebook in NOTEBOOKS for f in notebook.figures if isinstance(f, int)
+    ) == list(range(1, 12))
     assert sum(run.chain_examples for run in count(2)) == 150 * 60000
     assert sum(run.chain_examples for run in count(5)) == 3000 * 60000
     assert set(count(3)) < set(count(5))
@@ -86,12 +88,8 @@ def test_the_paper_profile_is_the_papers_whole_grid():
 
 def test_every_published_run_is_in_a_grid_and_has_a_record():
     store = Study(records=str(COMMITTED / "records")).store
-    runs = [
-        run
-        for name in ("released", "described")
-        for run in figures.plan(Study(protocol=name), NOTEBOOKS)
-    ]
-    assert store.manifest() <= {run.key for run in with_needs(runs) if store.read(run)}
+    runs = figures.every_run(Study(), NOTEBOOKS)
+    assert store.manifest() <= {run.key for run in runs if store.read(run)}
     assert sum(path.stat().st_size for path in store.folder.glob("*/*.json")) < 20e6
 
 
@@ -116,6 +114,21 @@ def test_figure_2_reproduces_the_published_one():
     assert (
         (both.bound_mean_x - both.bound_mean_y).abs() <= (2 * both.bound_sd_y).clip(lower=0.03)
     ).all()
+
+
+def test_the_small_data_bounds_reach_their_targets():
+    ours, theirs = pd.read_csv(COMMITTED / "small_data_meta.csv"), published("small_data_meta")
+    assert list(ours) == list(theirs)[1:-1]
+    main = ours.query("learner == 'CNN' and post_hoc == 'yes' and N == 30 and quantity == 'bound'")
+    best = main.groupby("method")["mean"].agg(["min", "count"])
+    assert best["min"].binomial_tail <= 0.22 and best["min"].catoni <= 0.245
+    assert best["count"].binomial_tail == best["count"].catoni == 5
+
+
+def test_the_gaussian_certificates_reach_their_targets():
+    rows = pd.read_csv(COMMITTED / "certificates.csv").query("m == 60000 and network == 'paper'")
+    gaussian = rows.query("method == 'gaussian' and rigorous and runs == 3").set_index("dataset")
+    assert gaussian.bound_mean["mnist"] <= 0.035 and gaussian.bound_mean["fashion-mnist"] <= 0.17
 
 
 def test_papermill_overrides_make_a_notebook_compute(tmp_path):

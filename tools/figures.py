@@ -68,7 +68,7 @@ def publish(study: Study, notebooks: Sequence[Notebook]) -> None:
 
 
 def variants(study: Study, notebook: Notebook) -> list[tuple[Study, str]]:
-    """The ways to draw a notebook from one store, each with its files' suffix. The usual is first."""
+    """The ways to draw a notebook from one store, each with its suffix. The usual is first."""
     if study.profile == "paper" and notebook.defaults.get("profile") == "reduced":
         return [(replace(study, profile="reduced"), ""), (study, "paper")]
     others = PROTOCOLS.keys() - {study.protocol} if "protocol" in notebook.parameters else ()

@@ -41,7 +41,7 @@ def log_kl_moment(n: ArrayLike) -> Array:
 
 
 def _invert_kl(
-    risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, log_moment: ArrayLike
+    risk: ArrayLike, kl: ArrayLike, n: ArrayLike, delta: ArrayLike, log_moment: Array | float
 ) -> Array | float:
     price = non_negative("kl", kl) - np.log(confidence(delta))
     return kl_inverse(risk, (price + log_moment) / sample_size("n", n))

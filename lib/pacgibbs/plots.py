@@ -1,4 +1,4 @@
-"""One style for every figure, and the two kinds of plot that the paper uses."""
+"""One style for every figure, and the kinds of plot that the papers use."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -27,11 +27,22 @@ _NAMES = {
     "sum_fro": "SumFro",
     "gap": "Gap",
     "neural": "NEURAL",
+    "binomial_tail": "binomial tail",
+    "chernoff": "Chernoff",
+    "catoni": "Catoni",
+    "catoni_capped": "Catoni, capped at 1",
+    "pac_bayes_kl": "PAC-Bayes-kl",
+    "pac_bayes_kl_relaxed": "PAC-Bayes-kl, relaxed training",
+    "conjectured_kl": "conjectured kl (unproven)",
+    "conjectured_kl_relaxed": "conjectured kl (unproven), relaxed training",
+    "learned_convex": "learned Δ",
 }
 
 
-def name(identifier: str) -> str:
-    """The paper's name for a data set or a measure."""
+def name(identifier: Any) -> Any:
+    """The papers' name for a data set, a measure or a bound. Anything else is left as it is."""
+    if not isinstance(identifier, str):
+        return identifier
     if identifier.endswith("_median"):
         return name(identifier.removesuffix("_median")) + " (median)"
     if identifier.endswith("_d"):
@@ -81,6 +92,26 @@ def curves(
     for position in summary[x][summary.runs == 0]:
         axes.plot(position, 0.02 + 0.03 * series, "x", color=colour, markeredgewidth=0.7)
     axes.set(ylim=(0, 1.03), xticks=summary[x].unique())
+
+
+def errors(axes: Axes, ours: pd.DataFrame, published: pd.DataFrame, series: int) -> None:
+    """Means ± 2 standard errors against the proportion, with the published means as dashes."""
+    colour, shift = COLOURS[series], 0.012 * (series - 2.5)  # the shift keeps equal values apart
+    style: dict[str, Any] = {"color": colour, "marker": MARKERS[series], "elinewidth": 0.7}
+    axes.errorbar(ours.proportion + shift, ours["mean"], 2 * ours.standard_error, lw=0.9, **style)
+    axes.plot(published.proportion + shift, published["mean"], "_", color=colour, ms=9, mew=0.8)
+
+
+def errors_legend(figure: Figure, series: Sequence[str]) -> None:
+    dash = Line2D([], [], color=GREY, marker="_", markersize=9, linestyle="", label="published")
+    figure.legend(handles=[*_series_entries(series), dash], loc="outside upper center", ncols=4)
+
+
+def _series_entries(series: Sequence[str]) -> list[Line2D]:
+    return [
+        Line2D([], [], color=COLOURS[i], marker=MARKERS[i], label=label)
+        for i, label in enumerate(series)
+    ]
 
 
 def label_grid(grid: Any, rows: Iterable[str], columns: Iterable[str], x: str) -> None:
@@ -133,10 +164,7 @@ def bars(
 def curve_legend(
     figure: Figure, series: Sequence[str] = (), *, published: bool = False, missing: bool = False
 ) -> None:
-    entries = [
-        Line2D([], [], color=COLOURS[i], marker=MARKERS[i], label=label)
-        for i, label in enumerate(series)
-    ]
+    entries = _series_entries(series)
     entries += [
         Line2D([], [], color=GREY, label="bound"),
         Line2D([], [], color=GREY, linestyle="--", label="test risk"),
@@ -155,7 +183,8 @@ def curve_legend(
         )
     if missing:
         entries.append(Line2D([], [], color=GREY, marker="x", linestyle="", label="missing"))
-    figure.legend(handles=entries, loc="outside upper center", ncols=min(len(entries), 5))
+    columns = len(entries) if len(entries) <= 5 else 4
+    figure.legend(handles=entries, loc="outside upper center", ncols=columns)
 
 
 def bar_legend(figure: Figure, *, published: bool = True) -> None:

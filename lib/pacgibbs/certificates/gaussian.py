@@ -140,7 +140,7 @@ def _assumptions(prior_examples: int, priors: int, declared: bool) -> tuple[str,
     start = (
         "The caller declared that the supplied weights are independent of the data."
         if declared
-        else "The weights were initialised afresh, and the model's code holds nothing from the data."
+        else "The weights were drawn afresh, and the model's code holds nothing from the data."
     )
     source = f"{prior_examples:,} other examples" if prior_examples else "no examples"
     return (

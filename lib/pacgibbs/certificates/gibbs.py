@@ -230,7 +230,7 @@ def _disagreement(mu_gap: float, risk: float, second_risk: float, size: int) -> 
         return ()
     return (
         f"Two chains from different starts disagree: their errors are {risk:.3f} and "
-        f"{second_risk:.3f}, and their μ differ by {abs(mu_gap):.0f}. They have probably not mixed.",
+        f"{second_risk:.3f}, and their μ differ by {abs(mu_gap):.0f}. They have not mixed.",
     )
 
 

@@ -1,4 +1,4 @@
-"""Carrying out runs on a Dask cluster. Its workers need pacgibbs, but no files and no shared folder.
+"""Carrying out runs on a Dask cluster. Its workers need pacgibbs, but no shared folder.
 
 This module does not import torch, since the scheduler imports it too.
 """

@@ -105,30 +105,43 @@ class SmallDataScale:
     first_turn_only: bool = False
 
     def convex_runs(self) -> list[ConvexRun]:
-        shared = {"points": self.convex_points, "anneals": self.convex_anneals}
         return [
-            ConvexRun(setting=name, seed=seed, width=width, steps=steps, **shared)  # type: ignore[arg-type]
+            ConvexRun(
+                setting=name,
+                seed=seed,
+                width=width,
+                steps=steps,
+                points=self.convex_points,
+                anneals=self.convex_anneals,
+            )
             for name, (width, steps, seeds) in self.convex.items()
             for seed in range(seeds)
         ]
 
     def meta_runs(self) -> list[MetaRun]:
-        learners = [(self.cnn, self.cnn_recipe, name) for name in OBJECTIVES]
-        everything = [*learners, *((self.mlp, self.mlp_recipe, name) for name in OBJECTIVES[:2])]
+        learners: list[tuple[Cnn | Mlp, Recipe, str]] = [
+            *((self.cnn, self.cnn_recipe, name) for name in OBJECTIVES),
+            *((self.mlp, self.mlp_recipe, name) for name in OBJECTIVES[:2]),
+        ]
         runs = [
             MetaRun(
                 design=design,
-                recipe=recipe,
+                recipe=_suited(recipe, objective),
                 objective=objective,
                 n=n,
                 proportion=proportion,
                 scored_tasks=self.scored_tasks,
             )
             for n, (design, recipe, objective), proportion in product(
-                (30, 60), everything, self.proportions
+                (30, 60), learners, self.proportions
             )
         ]
         return [run for run in runs if not (self.first_turn_only and run.turn)]
+
+
+def _suited(recipe: Recipe, objective: str) -> Recipe:
+    """The log-loss has the same best classifier as the risk, so it can do most of that work."""
+    return replace(recipe, warm_up=0.7) if objective == "test_set" and recipe.warm_up else recipe
 
 
 def _convex(*columns: tuple[int, ...]) -> dict[str, tuple[int, int, int]]:
@@ -149,7 +162,7 @@ _PAPER = SmallDataScale(
     mlp_recipe=Recipe(steps=500_000, lr=2e-5),
 )
 _RECIPE = Recipe(
-    steps=6000,
+    steps=8000,
     lr=7e-3,
     batch_size=32,
     anneals=True,

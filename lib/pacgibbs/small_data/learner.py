@@ -90,7 +90,8 @@ def meta_train(learner: Learner, tasks: Tasks, generator: torch.Generator) -> li
             nn.utils.clip_grad_norm_(learner.parameters(), 1.0, foreach=True)
         optimiser.step()
         losses.append(loss.detach())
-    return [float(part.mean()) for part in torch.stack(losses).split(math.ceil(recipe.steps / 20))]
+    parts = torch.stack(losses).split(math.ceil(recipe.steps / 20))
+    return torch.stack([part.mean() for part in parts]).tolist()
 
 
 def refine(learner: Learner, tasks: Tasks) -> Gaussians:
