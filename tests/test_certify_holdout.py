@@ -18,6 +18,7 @@ from pacgibbs import Certificate, CertificateWarning, certify_holdout
 from pacgibbs.files import NewerFormatError
 from pacgibbs.randomness import seeded, stream
 from tests.conftest import Function, blobs, global_state
+from tools.notebooks import ROOT
 
 X, Y = blobs(301, classes=3)
 DATASET = loading.TensorDataset(X, Y)
@@ -234,3 +235,10 @@ def test_a_users_text_stays_text_and_the_shown_bound_is_rounded_up():
     parser.feed(certificate._repr_html_())
     assert sum(name in text for text in texts) == 4 and "<img" not in certificate._repr_html_()
     assert "at most 0.1235" in repr(certificate) and "\x1b" not in repr(certificate)
+
+
+def test_a_certificate_stored_in_format_1_still_opens():
+    text = (ROOT / "tests" / "stored" / "certificate_format_1.json").read_text()
+    found = Certificate.from_json(text, nn.Linear(2, 1))
+    assert found.model.weight.tolist() == [[1, -0.5]] and found.n == 3 and found.assumptions
+    assert found.bound == pytest.approx(0.86465, abs=1e-5)

@@ -1,12 +1,11 @@
 import ast
-import doctest
 import re
 
 from tools.notebooks import ROOT
 
 
 def test_imports_run_down_the_table_in_the_docs():
-    layout = (ROOT / "docs" / "library.md").read_text().partition("## Layout")[2]
+    layout = (ROOT / "docs" / "architecture.md").read_text().partition("## Layout")[2]
     rows = [re.findall(r"`([\w.]+)`", row) for row in re.findall(r"^\| (`.*?) \|", layout, re.M)]
     level = {name.split(".")[-1]: depth for depth, row in enumerate(rows) for name in row}
 
@@ -31,6 +30,9 @@ def test_imports_run_down_the_table_in_the_docs():
     assert not upward
 
 
-def test_the_readmes_example_runs():
-    result = doctest.testfile(str(ROOT / "README.md"), module_relative=False, encoding="utf-8")
-    assert result.attempted == 2 and not result.failed
+def test_the_readmes_certificate_is_short_and_runs(capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    exec(example, namespace := {})
+    certificate = namespace["certificate"]
+    assert len(example.splitlines()) <= 10 and certificate.rigorous and certificate.bound < 0.05
+    assert "error rate at most" in capsys.readouterr().out

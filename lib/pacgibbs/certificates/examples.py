@@ -67,11 +67,9 @@ def _from_pair(x: Any, y: Any) -> Iterator[Block]:
         raise ValueError("in data = (x, y), both must be arrays with one row for each example")
     if len(x) != len(y):
         raise ValueError(f"data has {len(x)} inputs but {len(y)} labels")
-    x, y = (getattr(each, "iloc", each) for each in (x, y)) if len(y) else ((), ())
-    first = 0
-    while len(labels := y[first : first + BLOCK]):
-        yield x[first : first + BLOCK], labels
-        first += BLOCK
+    inputs, labels = (getattr(each, "iloc", each) for each in (x, y))  # a table, by position
+    for first in range(0, len(y), BLOCK):
+        yield inputs[first : first + BLOCK], labels[first : first + BLOCK]
 
 
 def _from_loader(loader: loading.DataLoader[Any]) -> Iterable[Any]:

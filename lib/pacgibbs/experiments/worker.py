@@ -15,7 +15,7 @@ import torch
 from pacgibbs import __version__, backends
 from pacgibbs.backends import Backend, SlowPathWarning, choose_backend, choose_device
 from pacgibbs.data import Data
-from pacgibbs.experiments import audit, chains, neural, small_data
+from pacgibbs.experiments import audit, chains, meta, neural
 from pacgibbs.experiments.description import Run
 from pacgibbs.experiments.runs import ImageRun
 from pacgibbs.experiments.store import Arrays, Outcome, Record
@@ -29,8 +29,8 @@ _PROCEDURES: dict[str, Callable[..., list[Outcome]]] = {
     "predictor": neural.run_predictor,
     "probe": audit.run_probes,
     "certificate": audit.run_certificate,
-    "convex": small_data.run_convex,
-    "meta": small_data.run_meta,
+    "convex": meta.run_convex,
+    "meta": meta.run_meta,
 }
 _loaded: dict[tuple[Data, str], Task] = {}
 _alone = threading.Lock()  # a Dask worker may have several threads, and runs share global state
