@@ -73,7 +73,7 @@ html: setup ## Write a browsable copy of the notebooks and docs to build/html
 	@$(RUN) -m tools.site
 
 test: setup ## Run pytest, and nbval on every notebook
-	$(RUN) -m pytest --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg
+	OMP_NUM_THREADS=1 $(RUN) -m pytest --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg
 
 test-slow: setup ## Run the packaging, cluster and kill tests
 	$(RUN) -m pytest -m slow tests

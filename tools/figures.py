@@ -145,7 +145,9 @@ def draw(study: Study, drawings: Sequence[Drawing]) -> None:
 
 def side_by_side(jobs: Sequence[Callable[[], None]], workers: int) -> None:
     # Processes, since papermill changes directory. The timeout ends them if this one is killed.
-    pool = loky.ProcessPoolExecutor(min(workers or loky.cpu_count(), len(jobs), 4), timeout=20)
+    # One thread each: torch's threads spin while they wait, and on shared cores that takes minutes.
+    count = min(workers or loky.cpu_count(), len(jobs), 4)
+    pool = loky.ProcessPoolExecutor(count, timeout=20, env={"OMP_NUM_THREADS": "1"})
     try:
         for future in [pool.submit(job) for job in jobs]:
             future.result()
