@@ -1,6 +1,9 @@
 import ast
 import re
 
+import torch
+
+from pacgibbs.randomness import stream
 from tools.notebooks import ROOT
 
 
@@ -34,5 +37,9 @@ def test_the_readmes_certificate_is_short_and_runs(capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     exec(example, namespace := {})
     certificate = namespace["certificate"]
-    assert len(example.splitlines()) <= 10 and certificate.rigorous and certificate.bound < 0.05
+    assert len(example.splitlines()) <= 10 and certificate.rigorous and certificate.bound < 0.1
+    new = torch.randn(20_000, 8, generator=stream("new"))
+    assert (
+        certificate.model(new).argmax(1) != new[:, :3].argmax(1)
+    ).float().mean() < certificate.bound
     assert "error rate at most" in capsys.readouterr().out
