@@ -1,8 +1,10 @@
 import pickle
 import random
+import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -66,7 +68,9 @@ def compute_here(runs, store, **options):
 def make(target, records, *more, prefix=()):
     command = [*prefix, "make", target, "PROFILE=smoke", "DEVICE=cpu", f"RECORDS={records}", *more]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes)
+    # A test run that was started in the background ignores Ctrl-C, and would pass that on.
+    hearing = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(command, cwd=ROOT, start_new_session=True, preexec_fn=hearing, **pipes)
 
 
 def finish(process):

@@ -90,7 +90,7 @@ def test_two_makes_at_once_corrupt_nothing(undisturbed, tmp_path):
 
 def test_with_no_time_to_compute_every_figure_is_drawn_as_missing(tmp_path):
     finish(make("figures", tmp_path, "BUDGET=0s"))
-    assert len(list(tmp_path.glob("figure_*.png"))) == 20 and not records(tmp_path)
+    assert len(list(tmp_path.glob("*.png"))) == 21 and not records(tmp_path)
     assert "runs missing" in (tmp_path / "README.md").read_text()
 
 

@@ -55,6 +55,7 @@ def render(source: Path, exporter: HTMLExporter, folder: Path) -> None:
 
 def build(folder: Path) -> None:
     exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True)
+    exporter.log.setLevel("ERROR")  # it would warn of each plot's missing alternative text
     for source in pages():
         render(source, exporter, folder)
 
