@@ -3,6 +3,7 @@
 Usage: python -m tools.figures COMMAND [figure=N] [parameter=value ...]
 """
 
+import gc
 import statistics
 import sys
 import warnings
@@ -201,4 +202,5 @@ def main(command: str, *arguments: str) -> None:
 
 if __name__ == "__main__":
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    gc.set_threshold(100_000)  # a plan is many small objects, which all stay alive
     main(*sys.argv[1:])

@@ -43,13 +43,14 @@ def with_needs(runs: Iterable[Run]) -> list[Run]:
     found: dict[str, Run] = {}
 
     def visit(run: Run) -> None:
-        if run.key not in found:
-            for need in run.needs:
+        for need in run.needs:
+            if need.key not in found:
                 visit(need)
-            found[run.key] = run
+        found[run.key] = run
 
     for run in runs:
-        visit(run)
+        if run.key not in found:
+            visit(run)
     return list(found.values())
 
 

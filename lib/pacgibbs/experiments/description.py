@@ -4,24 +4,36 @@ import hashlib
 import json
 from collections.abc import Hashable
 from dataclasses import dataclass, fields, is_dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from pacgibbs.data import Data
 
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
+
+
+@cache
+def _described_fields(kind: type) -> tuple[str, ...]:
+    return tuple(each.name for each in fields(kind) if each.compare)
+
+
+def _describe_fields(value: Any) -> dict[str, Any]:
+    # Leaving out None means that a new optional field changes no old key.
+    entries = ((name, getattr(value, name)) for name in _described_fields(value.__class__))
+    return {name: _describe(entry) for name, entry in entries if entry is not None}
+
 
 def _describe(value: Any) -> Any:
+    if type(value) in (str, int, bool):
+        return value
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, Run):
+        return value.description
     if is_dataclass(value):
-        # Leaving out None means that a new optional field changes no old key.
-        entries = ((each.name, getattr(value, each.name)) for each in fields(value) if each.compare)
-        described = {name: _describe(entry) for name, entry in entries if entry is not None}
-        if isinstance(value, Run):
-            return {"kind": value.kind, "method": value.method, **described}
-        return described
+        return _describe_fields(value)
     if isinstance(value, tuple):
         return [_describe(entry) for entry in value]
     if isinstance(value, float):  # 60000 and 60000.00000000002 are the same α
@@ -31,7 +43,7 @@ def _describe(value: Any) -> Any:
 
 
 def key_of(description: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:20]
+    return hashlib.sha256(_sorted_json(description).encode()).hexdigest()[:20]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +54,7 @@ class Run:
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        return dict(_describe(self))
+        return {"kind": self.kind, "method": self.method, **_describe_fields(self)}
 
     @cached_property
     def key(self) -> str:

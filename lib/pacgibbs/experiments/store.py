@@ -44,7 +44,7 @@ class Store:
     folder: Path
 
     def path(self, run: Run) -> Path:
-        return self.folder / run.kind / f"{run.key}.json"
+        return self.folder / f"{run.kind}/{run.key}.json"
 
     def read(self, run: Run) -> Record | None:
         """The run's record, or None if it is missing or damaged."""

@@ -75,7 +75,7 @@ def meta_train(learner: Learner, tasks: Tasks, generator: torch.Generator) -> li
     """Train in place. Returns the mean loss in each twentieth of the steps."""
     recipe, device = learner.recipe, tasks.x.device
     optimiser = torch.optim.Adam(learner.parameters(), recipe.lr, weight_decay=1e-5, fused=True)
-    per_epoch, losses = len(tasks) // recipe.batch_size, []
+    per_epoch, losses = len(tasks) // recipe.batch_size, tasks.x.new_empty(recipe.steps)
     for step in range(recipe.steps):
         if step % per_epoch == 0:
             order = torch.randperm(len(tasks), generator=generator).to(device)
@@ -89,8 +89,8 @@ def meta_train(learner: Learner, tasks: Tasks, generator: torch.Generator) -> li
             optimiser.param_groups[0]["lr"] = recipe.lr * factor
             nn.utils.clip_grad_norm_(learner.parameters(), 1.0, foreach=True)
         optimiser.step()
-        losses.append(loss.detach())
-    parts = torch.stack(losses).split(math.ceil(recipe.steps / 20))
+        losses[step] = loss.detach()
+    parts = losses.split(math.ceil(recipe.steps / 20))
     return torch.stack([part.mean() for part in parts]).tolist()
 
 

@@ -44,18 +44,21 @@ def basis(x: Tensor) -> Tensor:
 def balanced_functions(count: int, generator: torch.Generator) -> Tensor:
     """The coefficients of functions that are positive on 45% to 55% of an even grid."""
     grid = basis(torch.linspace(-2, 2, 300, dtype=torch.float64))
-    kept, found = [], 0
+    # Filled in place: a list of small results between large temporaries fragments the heap.
+    kept, found = torch.empty(count + _BLOCK, len(_CENTRES), dtype=torch.float64), 0
     while found < count:
         drawn = torch.randn(_BLOCK, len(_CENTRES), generator=generator).double()
         positive = (drawn @ grid.T > 0).sum(1)
-        kept.append(drawn[(positive >= 135) & (positive <= 165)])
-        found += len(kept[-1])
-    return torch.cat(kept)[:count]
+        balanced = drawn[(positive >= 135) & (positive <= 165)]
+        kept[found : found + len(balanced)] = balanced
+        found += len(balanced)
+    return kept[:count]
 
 
 def draw_tasks(count: int, points: int, generator: torch.Generator) -> Tasks:
     coefficients = balanced_functions(count, generator)
     x = 4 * torch.rand(count, points, generator=generator) - 2
-    blocks = zip(x.split(64), coefficients.split(64), strict=True)
-    values = torch.cat([(basis(at.double()) @ each[..., None])[..., 0] for at, each in blocks])
-    return Tasks(x, torch.where(values > 0, 1.0, -1.0))
+    y = torch.empty_like(x)
+    for at, labels, each in zip(x.split(64), y.split(64), coefficients.split(64), strict=True):
+        labels.copy_(torch.where((basis(at.double()) @ each[..., None])[..., 0] > 0, 1.0, -1.0))
+    return Tasks(x, y)
