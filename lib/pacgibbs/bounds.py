@@ -5,6 +5,7 @@ with probability at least 1 − δ over the sample and the draws, provided that 
 """
 
 import warnings
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -46,14 +47,20 @@ def kl(q: ArrayLike, p: ArrayLike) -> Array | float:
     return unwrapped(_kl(probability("q", q), probability("p", p)))
 
 
+def crossing(function: Callable[[Array], Array], level: Array, start: Array, end: float) -> Array:
+    """Where `function` passes `level` between `start` and `end`, rounded towards `end`."""
+    inside, outside = start, np.full(start.shape, end)
+    for _ in range(int(-np.log2(TOLERANCE)) + 2):
+        middle = (inside + outside) / 2
+        beyond = function(middle) > level
+        inside, outside = np.where(beyond, inside, middle), np.where(beyond, middle, outside)
+    return outside
+
+
 def _bisect(risk: ArrayLike, budget: ArrayLike, end: float) -> Array | float:
     """The point between `risk` and `end` where kl(risk‖·) passes `budget`, rounded to `end`."""
     q, level = np.broadcast_arrays(probability("risk", risk), non_negative("budget", budget))
-    inside, outside = q, np.full(q.shape, end)
-    for _ in range(int(-np.log2(TOLERANCE)) + 2):
-        middle = (inside + outside) / 2
-        beyond = _kl(q, middle) > level
-        inside, outside = np.where(beyond, inside, middle), np.where(beyond, middle, outside)
+    outside = crossing(lambda p: _kl(q, p), level, q, end)
     safe = np.clip(outside + (_MARGIN if end else -_MARGIN), 0, 1)
     return unwrapped(np.where(level == 0, q, safe))
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit, gammaincc, gammaln, logsumexp, xlog1py, xlogy
 
-from pacgibbs.bounds import TOLERANCE, kl_inverse
+from pacgibbs.bounds import crossing, kl_inverse
 from pacgibbs.validation import (
     Array,
     confidence,
@@ -76,12 +76,7 @@ def generic_bound(
     level = (log_moment(comparator, n) + divergence - np.log(delta)) / n
     q, level = np.broadcast_arrays(q, level)
     # The set where Δ(q, ·) ≤ level is an interval, and by Jensen's inequality it contains q.
-    inside, outside = q, np.ones(q.shape)
-    for _ in range(int(-np.log2(TOLERANCE)) + 2):
-        middle = (inside + outside) / 2
-        beyond = _values(comparator, q, middle) > level
-        inside, outside = np.where(beyond, inside, middle), np.where(beyond, middle, outside)
-    return unwrapped(outside)
+    return unwrapped(crossing(lambda p: _values(comparator, q, p), level, q, 1.0))
 
 
 def log_moment(comparator: Comparator, n: int) -> float:
