@@ -10,6 +10,7 @@ from pacgibbs.predictor import (
     Predictor,
     balancing_weights,
     fit_predictor,
+    initial_layers,
     merged_bins,
     predictor_from,
 )
@@ -102,9 +103,28 @@ def test_a_chains_gradient_does_not_depend_on_its_neighbours(width):
     assert all(torch.equal(last_gradient(count), last_gradient(1)) for count in (3, 16, 30, 40))
 
 
+@pytest.fixture(params=["AVX2", "AVX512"])
+def either_arrangement(request, monkeypatch):
+    """Both ways of multiplying by a frozen layer run on any processor."""
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: request.param)
+
+
+@pytest.mark.parametrize("normalise", [True, False])
+def test_a_wide_predictor_gives_a_row_the_same_bits_in_any_batch(either_arrangement, normalise):
+    layers = initial_layers((400, 300, 300, 300, 1), stream("layers"))
+    predictor = Predictor(torch.ones(400), torch.zeros(400), layers)
+    weights = torch.randn(21, 400, generator=stream("weights"), requires_grad=True)
+    together = predictor.predict(weights, normalise)
+    (gradients,) = torch.autograd.grad(together.sum(), weights)
+    for row in (0, 9, 20):
+        alone = predictor.predict(weights[row : row + 1], normalise)
+        (gradient,) = torch.autograd.grad(alone.sum(), weights)
+        assert alone[0] == together[row] and torch.equal(gradient[row], gradients[row])
+
+
 @pytest.mark.parametrize("frozen", [True, False])
 @pytest.mark.parametrize("rows", [1, 16, 37])
-def test_the_fast_dense_layers_agree_with_autograd(frozen, rows):
+def test_the_fast_dense_layers_agree_with_autograd(either_arrangement, frozen, rows):
     shapes = [(rows, 301), (257, 301), (257,), (rows, 257)]
     *given, outer = (torch.randn(shape, generator=stream(i)) for i, shape in enumerate(shapes))
     inputs, matrix, bias = (each.requires_grad_() for each in given)

@@ -27,13 +27,23 @@ def frozen_linear(matrix: Tensor, bias: Tensor, rows: int) -> Layer:
     """A fixed layer, arranged once for batches of `rows`. It passes gradients to its inputs."""
     if not _suits(matrix):
         return lambda inputs: functional.linear(inputs, matrix, bias)
-    forward, backward = _packed(matrix, rows), _packed(matrix.T, rows)
+    forward, backward = _multiplier(matrix, rows), _multiplier(matrix.T, rows)
     return lambda inputs: _Frozen.apply(inputs, forward, backward) + bias
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """left @ right.T"""
     return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+
+
+def _multiplier(matrix: Tensor, rows: int) -> Layer:
+    """The function from inputs to inputs @ matrix.T."""
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        # Streaming the matrix past the few inputs takes a third less time there than packing it.
+        plain = matrix.detach().contiguous()
+        return lambda inputs: _product(plain, inputs.contiguous()).T
+    packed = _packed(matrix, rows)
+    return lambda inputs: _product(inputs, packed)
 
 
 def _packed(matrix: Tensor, rows: int) -> Tensor:
@@ -70,10 +80,10 @@ class _Trained(torch.autograd.Function):
 
 class _Frozen(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, matrix: Tensor, transposed: Tensor) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, product: Layer, transposed: Layer) -> Tensor:
         ctx.transposed = transposed
-        return _product(inputs, matrix)
+        return product(inputs)
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
-        return _product(outer, ctx.transposed), None, None
+        return ctx.transposed(outer), None, None
