@@ -7,8 +7,9 @@ from functools import partial
 import pytest
 import torch
 
-from pacgibbs import binomial_tail_bound, gibbs_bound, network
-from pacgibbs.experiments import grids, tables
+from pacgibbs import binomial_tail_bound, certify_gaussian, gibbs_bound, network
+from pacgibbs.data import load
+from pacgibbs.experiments import audit, grids, tables
 from pacgibbs.experiments.audit_runs import CertificateRun, ProbeRun
 from pacgibbs.experiments.custom import custom_measure
 from pacgibbs.experiments.profiles import SMOKE
@@ -83,6 +84,18 @@ def test_each_certifier_scores_its_share_of_the_data(store):
     assert held["bound"] == binomial_tail_bound(round(100 * held["empirical_risk"]), 100, 0.05)
     assert stuck["bound"] == gibbs_bound(stuck["empirical_risk"], 0, 200, 0.05)
     assert ("refusal" in gibbs) != ("bound" in gibbs)
+
+
+def test_the_hold_out_model_is_the_centre_of_the_gaussians_prior():
+    run = CertificateRun(data=TINY, certifier="holdout", seed=3, epochs=2, least_steps=1)
+    train, _ = load(TINY, fixed_scale=True)
+    data = train.images, train.labels
+    still = {"prior_scales": [1e-9], "posterior_steps": 0, "device": "cpu"}
+    centre = certify_gaussian(network.PaperNetwork, data, epochs=2, seed=3, **still)
+    held = audit._certify(run, data, "cpu")
+    pairs = zip(held.model.parameters(), centre.model.parameters(), strict=True)
+    assert all(torch.allclose(a, b, atol=1e-6) for a, b in pairs)
+    assert held.empirical_risk == centre.empirical_risk
 
 
 def test_a_constant_measure_diffuses_as_brownian_motion_does(store):

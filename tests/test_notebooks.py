@@ -4,21 +4,28 @@ import ast
 import json
 import re
 import shutil
+import subprocess
+import sys
 from dataclasses import asdict
 
+import nbformat
 import pandas as pd
 import pytest
-from papermill.exceptions import PapermillExecutionError
 
 from pacgibbs.experiments.campaign import with_needs
 from pacgibbs.experiments.study import Study
 from pacgibbs.experiments.tables import published
 from tools import figures
-from tools.notebooks import ROOT, all_notebooks
+from tools.notebooks import ROOT, NotebookError, all_notebooks
 
 NOTEBOOKS = all_notebooks()
 COMMITTED = ROOT / "paper_figures"
 every_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda each: each.path.stem)
+
+
+def cells(notebook, kind):
+    every = nbformat.read(notebook.path, as_version=4).cells
+    return [cell for cell in every if cell.cell_type == kind]
 
 
 def drawing(number):
@@ -27,7 +34,7 @@ def drawing(number):
 
 @every_notebook
 def test_parameters_are_literals_that_are_checked_and_used(notebook):
-    setup, first, second, *rest = [c for c in notebook.content.cells if c.cell_type == "code"]
+    setup, first, second, *rest = cells(notebook, "code")
     assert setup.source == NOTEBOOKS[0].source("setup") != ""
     assert (
         first.source == notebook.source("parameters")
@@ -44,10 +51,10 @@ def test_parameters_are_literals_that_are_checked_and_used(notebook):
 
 @every_notebook
 def test_outputs_are_committed_and_clean(notebook):
-    cells = [cell for cell in notebook.content.cells if cell.cell_type == "code"]
-    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
-    assert not [out for cell in cells for out in cell.outputs if out.get("name") == "stderr"]
-    assert notebook.content.metadata.kernelspec.name == "python3"
+    code = cells(notebook, "code")
+    assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
+    assert not [out for cell in code for out in cell.outputs if out.get("name") == "stderr"]
+    assert notebook.content["metadata"]["kernelspec"]["name"] == "python3"
     assert str(ROOT) not in json.dumps(notebook.content)
 
 
@@ -56,10 +63,7 @@ def test_links_lead_somewhere():
         path: path.read_text()
         for path in [ROOT / "README.md", COMMITTED / "README.md", *ROOT.glob("docs/*.md")]
     }
-    pages |= {
-        n.path: "\n".join(c.source for c in n.content.cells if c.cell_type == "markdown")
-        for n in NOTEBOOKS
-    }
+    pages |= {n.path: "\n".join(c.source for c in cells(n, "markdown")) for n in NOTEBOOKS}
     links = [
         (path, link)
         for path, text in pages.items()
@@ -84,6 +88,16 @@ def test_the_paper_profile_is_the_papers_whole_grid():
     assert sum(not run.held_out for run in count(7, "zoo")) == 2 * 5000
     assert sum(run.predictor.zoo_size == 5000 for run in count(8)) == 360
     assert sum(not run.predictor for run in count(4)) == 2 * 5 * 12
+
+
+def test_planning_loads_neither_torch_nor_jupyter():
+    program = (
+        "import sys; from tools import figures; "
+        "assert figures.plan(figures.Study('smoke'), figures.all_notebooks()); "
+        "print(sorted({'torch', 'nbformat'} & set(sys.modules)))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "[]\n", done.stderr
 
 
 def test_every_published_run_is_in_a_grid_and_has_a_record():
@@ -148,7 +162,7 @@ def test_papermill_overrides_make_a_notebook_compute(tmp_path):
 def test_a_notebook_refuses_an_unknown_parameter_from_bare_papermill(tmp_path, monkeypatch):
     monkeypatch.setattr("tools.notebooks.require_declared", lambda *_: None)
     given = {"profile": "smoke", "compute": True, "records": str(tmp_path / "records"), "epoch": 3}
-    with pytest.raises(PapermillExecutionError, match="unknown parameter epoch"):
+    with pytest.raises(NotebookError, match="unknown parameter epoch"):
         drawing(2).execute(given, tmp_path / "copy.ipynb")
     assert not (tmp_path / "records").exists()
 

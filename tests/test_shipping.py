@@ -101,7 +101,8 @@ def test_a_git_install_works_with_no_compiler(repository, python, tmp_path):
 
 def test_a_lone_notebook_fetches_the_package_and_its_records(repository, python):
     notebook = next(each for each in all_notebooks() if 2 in each.figures)
-    code = "\n".join(cell.source for cell in notebook.content.cells if cell.cell_type == "code")
+    cells = notebook.content["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     done = python("-c", code, PACGIBBS_REPOSITORY=repository.as_uri(), MPLBACKEND="Agg")
     assert "16 of 16 are within the allowance" in done.stdout
 

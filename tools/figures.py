@@ -14,18 +14,17 @@ from pathlib import Path
 from typing import Any
 
 import loky
-from papermill.exceptions import PapermillExecutionError
 
 from pacgibbs.data import DATASETS, Data, load
 from pacgibbs.data.formats import DataError
 from pacgibbs.experiments.campaign import RunsFailedError, with_needs
 from pacgibbs.experiments.description import Run
 from pacgibbs.experiments.parameters import require_declared
-from pacgibbs.experiments.study import Study
+from pacgibbs.experiments.study import Study, stem
 from pacgibbs.files import NewerFormatError
 from pacgibbs.protocols import PROTOCOLS
 from pacgibbs.validation import one_of
-from tools.notebooks import ROOT, Notebook, all_notebooks
+from tools.notebooks import ROOT, Notebook, NotebookError, all_notebooks
 
 # Used until a store has records to calibrate against.
 SECONDS_PER_STEP = 0.0025
@@ -54,8 +53,7 @@ def redraw(study: Study, notebooks: Sequence[Notebook]) -> None:
         (usual, _), *others = variants(study, notebook)
         drawings.append((usual, notebook))
         for variant, suffix in others:  # only those that have been drawn before
-            names = (f"figure_{f:02}" if isinstance(f, int) else f for f in notebook.figures)
-            if any((study.home / f"{name}_{suffix}.csv").exists() for name in names):
+            if any((study.home / f"{stem(f)}_{suffix}.csv").exists() for f in notebook.figures):
                 drawings.append((variant, notebook))
     draw(study, drawings)
 
@@ -190,11 +188,10 @@ def main(command: str, *arguments: str) -> None:
         ImportError,
         DataError,
         NewerFormatError,
+        NotebookError,
         RunsFailedError,
     ) as error:
         sys.exit(f"Error: {error}")
-    except PapermillExecutionError as error:
-        sys.exit(f"Error in a notebook, whose copy is in build/notebooks: {error}")
     except KeyboardInterrupt:
         print("\nStopped. Finished runs are kept, and the same command resumes.", file=sys.stderr)
         sys.exit(130)

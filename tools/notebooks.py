@@ -1,5 +1,9 @@
-"""Reading a notebook's grid without running it, and running it through papermill."""
+"""Reading a notebook's grid without running it, and running it through papermill.
 
+Jupyter's packages take seconds to import, so only the functions that run a notebook load them.
+"""
+
+import json
 import linecache
 import tempfile
 from collections.abc import Mapping
@@ -8,11 +12,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import nbformat
-import papermill
-from jupyter_client import AsyncKernelManager
-from nbclient import NotebookClient
-
 from pacgibbs.experiments.description import Run
 from pacgibbs.experiments.parameters import require_declared
 from pacgibbs.files import write_atomically
@@ -20,17 +19,21 @@ from pacgibbs.files import write_atomically
 ROOT = Path(__file__).parent.parent
 
 
+class NotebookError(RuntimeError):
+    """A cell raised."""
+
+
 @dataclass(frozen=True)
 class Notebook:
     path: Path
 
     @cached_property
-    def content(self) -> nbformat.NotebookNode:
-        return nbformat.read(self.path, as_version=4)
+    def content(self) -> dict[str, Any]:
+        return json.loads(self.path.read_bytes())
 
     @property
     def figures(self) -> list[int | str]:
-        return self.content.metadata.get("pacgibbs", {}).get("figures", [])
+        return self.content["metadata"].get("pacgibbs", {}).get("figures", [])
 
     @property
     def parameters(self) -> list[str]:
@@ -43,8 +46,8 @@ class Notebook:
         return values
 
     def source(self, tag: str) -> str:
-        tagged = (cell for cell in self.content.cells if tag in cell.metadata.get("tags", ()))
-        return "\n".join(cell.source for cell in tagged)
+        tagged = (cell for cell in self.content["cells"] if tag in cell["metadata"].get("tags", ()))
+        return "\n".join("".join(cell["source"]) for cell in tagged)
 
     def grid(self, overrides: Mapping[str, Any]) -> list[Run]:
         """The list `runs`, as the cells tagged "grid" define it."""
@@ -58,6 +61,8 @@ class Notebook:
 
     def execute(self, overrides: Mapping[str, Any], copy: Path) -> None:
         """Run with papermill. The executed copy is kept even if a cell fails, to show where."""
+        import papermill
+
         require_declared(overrides, self.parameters)
         with tempfile.TemporaryDirectory() as folder:
             executed = Path(folder, self.path.name)
@@ -71,18 +76,24 @@ class Notebook:
                     request_save_on_cell_execute=False,
                     **_kernel(folder),
                 )
+            except papermill.PapermillExecutionError as error:
+                raise NotebookError(f"a cell failed, as {copy} shows: {error}") from None
             finally:
                 if executed.exists():
                     write_atomically(copy, executed.read_bytes())
 
     def refresh(self) -> None:
         """Run with the defaults, and store the outputs in the notebook itself."""
+        import nbformat
+        from nbclient import NotebookClient
+
+        content = nbformat.read(self.path, as_version=4)
         resources = {"metadata": {"path": self.path.parent}}
         with tempfile.TemporaryDirectory() as folder:
             options = {"record_timing": False, "coalesce_streams": True, **_kernel(folder)}
-            NotebookClient(self.content, resources=resources, **options).execute()
-        self.content.metadata.language_info = {"name": "python"}
-        write_atomically(self.path, nbformat.writes(self.content) + "\n")
+            NotebookClient(content, resources=resources, **options).execute()
+        content.metadata.language_info = {"name": "python"}
+        write_atomically(self.path, nbformat.writes(content) + "\n")
 
 
 def all_notebooks() -> list[Notebook]:
@@ -91,6 +102,7 @@ def all_notebooks() -> list[Notebook]:
 
 def _kernel(folder: str) -> dict[str, Any]:
     """A kernel on private socket files. Over TCP, two that start together can pick one port."""
+    from jupyter_client import AsyncKernelManager
 
     class Manager(AsyncKernelManager):
         def __init__(self, **options: Any) -> None:

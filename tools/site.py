@@ -13,6 +13,11 @@ from pacgibbs.files import write_atomically
 from tools.notebooks import ROOT
 
 _LINK = re.compile(r'\b(href|src)="(?!\w+:|#|/)([^"#]+)')
+_STYLE = """<style>
+main { max-width: 60rem; margin: auto }
+nav { padding: 0.5rem 1rem }
+.jp-RenderedMarkdown pre { margin: 1em 0 }
+</style>"""
 
 
 def pages() -> list[Path]:
@@ -23,6 +28,19 @@ def pages() -> list[Path]:
 def page_for(source: Path) -> Path:
     """The README, whose table lists every notebook, becomes the index."""
     return source.with_name("index.html" if source.name == "README.md" else f"{source.stem}.html")
+
+
+def navigation(source: Path) -> str:
+    """A link to the index, and from a notebook to its neighbours in reading order."""
+    links = {"pacgibbs": "../" * (len(source.relative_to(ROOT).parts) - 1) + "index.html"}
+    if source.suffix == ".ipynb":
+        order = sorted(source.parent.glob("*.ipynb"))
+        place = order.index(source)
+        for label, other in (("← previous", place - 1), ("next →", place + 1)):
+            if 0 <= other < len(order):
+                links[label] = page_for(order[other]).name
+    anchors = " · ".join(f'<a href="{to}">{label}</a>' for label, to in links.items())
+    return f'<nav class="jp-RenderedHTMLCommon">{anchors}</nav>'
 
 
 def render(source: Path, exporter: HTMLExporter, folder: Path) -> None:
@@ -47,10 +65,11 @@ def render(source: Path, exporter: HTMLExporter, folder: Path) -> None:
         name = re.sub(r"[^\w-]", "", html.unescape(match[1]).lower())
         return f'<span id="{name}"></span>{match[0]}'
 
-    relative = page_for(source.relative_to(ROOT))
-    home = f'<main><p><a href="{"../" * (len(relative.parts) - 1)}index.html">pacgibbs</a></p>'
     page = re.sub(r'<h\d id="([^"]+)"', anchor, _LINK.sub(relink, page))
-    write_atomically(folder / relative, page.replace("<main>", home, 1))
+    page = page.replace("</head>", f"{_STYLE}</head>", 1)
+    page = page.replace("<main>", f"<main>{navigation(source)}", 1)
+    page = page.replace("</main>", f"{navigation(source)}</main>", 1)
+    write_atomically(folder / page_for(source.relative_to(ROOT)), page)
 
 
 def build(folder: Path) -> None:

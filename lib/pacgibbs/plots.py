@@ -170,38 +170,21 @@ def curve_legend(
         Line2D([], [], color=GREY, linestyle="--", label="test risk"),
     ]
     if published:
-        entries.append(
-            Line2D(
-                [],
-                [],
-                color="black",
-                marker="_",
-                markersize=9,
-                linestyle="",
-                label="published mean bound",
-            )
-        )
+        entries.append(_published_entry(marker="_", markersize=9))
     if missing:
         entries.append(Line2D([], [], color=GREY, marker="x", linestyle="", label="missing"))
     columns = len(entries) if len(entries) <= 5 else 4
     figure.legend(handles=entries, loc="outside upper center", ncols=columns)
 
 
-def bar_legend(figure: Figure, *, published: bool = True) -> None:
-    entries: list[Any] = [
+def bar_legend(figure: Figure) -> None:
+    entries = [
         Patch(facecolor="white", edgecolor=COLOURS[0], hatch="/////", label="bound"),
         Patch(color=COLOURS[4], label="test risk"),
+        _published_entry(marker="d", markerfacecolor="white"),
     ]
-    if published:
-        entries.append(
-            Line2D(
-                [],
-                [],
-                color="black",
-                marker="d",
-                markerfacecolor="white",
-                linestyle="",
-                label="published mean bound",
-            )
-        )
     figure.legend(handles=entries, loc="outside upper center", ncols=3)
+
+
+def _published_entry(**style: Any) -> Line2D:
+    return Line2D([], [], color="black", linestyle="", label="published mean bound", **style)

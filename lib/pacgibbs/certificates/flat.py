@@ -139,8 +139,7 @@ def fit(flat: Flat, index: Tensor, epochs: int, lr: float, generator: torch.Gene
         optimiser.zero_grad()
         flat.fitting_loss(weights, batch).backward()
         optimiser.step()
-    for module in flat.model.modules():
-        module.training = False
+    models.stop_training(flat.model)
     if not weights.isfinite().all():
         raise ValueError(f"training diverged to NaN. Scale the inputs, or lower lr from {lr}.")
     return weights.detach()

@@ -28,11 +28,16 @@ def frozen_copy(model: nn.Module) -> nn.Module:
     attributes = (value for module in model.modules() for value in vars(module).values())
     computed = (value for value in attributes if isinstance(value, Tensor) and not value.is_leaf)
     copied = copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
-    for module in copied.modules():
-        module.training = False  # `eval` can be overridden
+    stop_training(copied)
     for parameter in copied.parameters():
         parameter.grad = None
     return copied
+
+
+def stop_training(model: nn.Module) -> None:
+    """What `model.eval()` does, unless the model has overridden that."""
+    for module in model.modules():
+        module.training = False
 
 
 def as_inputs(model: nn.Module, x: Tensor) -> Tensor:

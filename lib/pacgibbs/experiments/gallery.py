@@ -11,7 +11,7 @@ import pandas as pd
 from filelock import FileLock
 from matplotlib.figure import Figure
 
-from pacgibbs.experiments.study import Study
+from pacgibbs.experiments.study import Study, stem
 from pacgibbs.files import write_atomically
 from pacgibbs.plots import GREY
 
@@ -23,6 +23,7 @@ ones follow Foong et al. (2021). Values marked as published are theirs; all othe
 code. A Gibbs bound on a network rests on approximate SGLD draws, so it is an estimate of what the
 theorem would give and not a guarantee.
 """
+_NO_RUNS = "This figure is computed in its notebook, and rests on no recorded runs."
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,6 @@ class Entry:
         return self._repr_markdown_()
 
 
-def stem(identifier: int | str) -> str:
-    """The file name of a figure, which has either the paper's number or a name."""
-    return f"figure_{identifier:02}" if isinstance(identifier, int) else identifier
-
-
 def present(
     study: Study,
     identifier: int | str,
@@ -81,8 +77,7 @@ def present(
     of the zoo gets its `footnote` from them.
     """
     numbered = isinstance(identifier, int)
-    coverage = "It needs no recorded runs." if runs is None else _coverage(study, runs, numbered)
-    entry = Entry(coverage, claims)
+    entry = Entry(_NO_RUNS if runs is None else _coverage(study, runs, numbered), claims)
     if runs is not None or footnote:
         figure.supxlabel(footnote or _footnote(study, runs, values), size=6.5, color=GREY)
     suffix, variable = _variant(study, runs)

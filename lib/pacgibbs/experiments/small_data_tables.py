@@ -14,12 +14,19 @@ from pacgibbs.small_data.settings import DELTA
 POINT = ["learner", "post_hoc", "N", "method", "proportion"]
 
 
+def _scored_points(run: Any) -> int:
+    return run.n - round(run.proportion * run.n)
+
+
+def _arguments(run: Any, scores: dict[str, Any]) -> tuple[Any, Any, int, float]:
+    return scores["empirical_risk"], scores["kl"], _scored_points(run), DELTA
+
+
 def _bounds(run: Any, scores: dict[str, Any]) -> dict[str, Any]:
-    n = run.n - round(run.proportion * run.n)
     if run.objective == "test_set":
-        given = scores["errors"], n, DELTA
+        given = scores["errors"], _scored_points(run), DELTA
         return {"binomial_tail": binomial_tail_bound(*given), "chernoff": chernoff_bound(*given)}
-    arguments = scores["empirical_risk"], scores["kl"], n, DELTA
+    arguments = _arguments(run, scores)
     if run.objective == "catoni":
         return {"catoni": catoni_bound(*arguments, run.beta)}
     if run.objective == "learned_convex":
@@ -34,8 +41,11 @@ def _bounds(run: Any, scores: dict[str, Any]) -> dict[str, Any]:
 
 def _frames(run: Any) -> Iterator[pd.DataFrame]:
     for post_hoc, scores in (("yes", run.refined), ("no", run.trained)):
+        limit: Any = np.nan
         if run.status == "done":
             bounds, risk = _bounds(run, scores), scores["true_risk"]
+            if "kl" in scores:
+                limit = unproven_kl_conjecture(*_arguments(run, scores))
         else:
             methods = (
                 ("binomial_tail", "chernoff") if run.objective == "test_set" else (run.objective,)
@@ -43,7 +53,12 @@ def _frames(run: Any) -> Iterator[pd.DataFrame]:
             bounds, risk = dict.fromkeys(methods, np.nan), [np.nan]
         for method, bound in bounds.items():
             point = (run.learner, post_hoc, run.n, method, float(run.proportion))
-            columns = {"task": range(len(risk)), "bound": bound, "risk": risk}
+            columns = {
+                "task": range(len(risk)),
+                "bound": bound,
+                "risk": risk,
+                "unproven_limit": limit,
+            }
             yield pd.DataFrame(dict(zip(POINT, point, strict=True)) | columns)
 
 

@@ -50,7 +50,7 @@ class Store:
         """The run's record, or None if it is missing or damaged."""
         path = self.path(run)
         try:
-            return _parse(path)
+            return _parse(path, run)
         except FileNotFoundError:
             return None
         except ValueError as error:
@@ -104,7 +104,7 @@ class Store:
         return len(keys - old)
 
 
-def _parse(path: Path) -> Record:
+def _parse(path: Path, run: Run) -> Record:
     # If two branches computed one run, git's union merge keeps both lines. The first stands.
     content = json.loads(path.read_bytes().partition(b"\n")[0])
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
@@ -112,7 +112,7 @@ def _parse(path: Path) -> Record:
     _require_format(path, content["format"])
     if content.pop("checksum", None) != key_of(content):
         raise ValueError("its checksum is wrong")
-    if key_of(content["run"]) != path.stem:
+    if content["run"] != run.description:
         raise ValueError("it describes another run")
     return Record(content["measurements"], content["provenance"])
 

@@ -95,6 +95,11 @@ class Study:
         )
 
 
+def stem(identifier: int | str) -> str:
+    """The file name of a figure, which has either the paper's number or a name."""
+    return f"figure_{identifier:02}" if isinstance(identifier, int) else identifier
+
+
 def seconds(budget: str) -> float:
     """The length of a budget such as "2h", "90m" or "1h30m". An empty one is unlimited."""
     if budget == "":

@@ -105,10 +105,10 @@ def _with_bound(rows: pd.DataFrame, complexity: pd.Series, delta: float) -> pd.D
     return rows.assign(complexity=complexity, bound=bound)
 
 
-def summarise(rows: pd.DataFrame, by: Sequence[str], bound: str = "bound") -> pd.DataFrame:
+def summarise(rows: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
     """Mean and population deviation over the seeds that have a bound, as in the paper."""
     values = pd.DataFrame(
-        {"bound": rows[bound], "test_risk": rows.test_error.where(rows[bound].notna())}
+        {"bound": rows.bound, "test_risk": rows.test_error.where(rows.bound.notna())}
     )
     groups = values.groupby([rows[name] for name in by], sort=False)
     mean, deviation = groups.mean(), groups.std(ddof=0)
