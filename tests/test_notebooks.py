@@ -138,6 +138,10 @@ def test_the_small_data_bounds_reach_their_targets():
     assert best["min"].binomial_tail <= 0.22 and best["min"].catoni <= 0.245
     assert best["count"].binomial_tail == best["count"].catoni == 5
 
+    done = ours.dropna(subset="mean").groupby(["learner", "N"]).method.agg(set)
+    assert done["CNN", 30] == set(ours.method)
+    assert done["CNN", 60] & done["MLP", 30] >= {"catoni", "binomial_tail", "chernoff"}
+
 
 def test_the_gaussian_certificates_reach_their_targets():
     rows = pd.read_csv(COMMITTED / "certificates.csv").query("m == 60000 and network == 'paper'")
