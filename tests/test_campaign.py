@@ -1,8 +1,11 @@
+import os
+import time
 from dataclasses import replace
 
 import pytest
 
 from pacgibbs.experiments import campaign, chains, grids, worker
+from pacgibbs.experiments.executors import local_workers
 from pacgibbs.experiments.profiles import SMOKE
 from pacgibbs.experiments.runs import ChainRun
 from pacgibbs.experiments.store import DamagedRecordWarning, Store
@@ -109,3 +112,15 @@ def test_a_study_refuses_a_bad_parameter(bad):
 
 def test_budgets():
     assert [seconds(text) for text in ("2h", "1h30m", "1.5m", "0s")] == [7200, 5400, 90, 0]
+
+
+def test_replacing_a_worker_that_has_grown_alarms_nobody(monkeypatch, recwarn):
+    def slow_pid():
+        time.sleep(0.6)  # loky looks at a worker's memory once a second
+        return os.getpid()
+
+    monkeypatch.setenv("LOKY_MAX_MEMORY_LEAK_SIZE", "-1e12")
+    with local_workers(1) as workers:
+        futures = [workers.executor.submit(slow_pid) for _ in range(4)]
+        assert len({future.result() for future in futures}) > 1
+    assert not [each for each in recwarn if "restarted" in str(each.message)]

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
@@ -57,7 +58,10 @@ def gpu_environments(gpus: int, jobs: int) -> list[dict[str, str]]:
 @contextmanager
 def local_workers(jobs: int, gpus: int = 0) -> Iterator[Workers]:
     """Single-threaded worker processes, which Ctrl-C stops at once."""
-    with Pools(gpu_environments(gpus, jobs), 1) if gpus else Pools([{}], jobs) as pools:
+    pools = Pools(gpu_environments(gpus, jobs), 1) if gpus else Pools([{}], jobs)
+    with pools, warnings.catch_warnings():
+        # loky replaces a worker that has grown, as loading data makes it do. That loses nothing.
+        warnings.filterwarnings("ignore", "A worker was restarted", UserWarning)
         yield Workers(pools, lambda: jobs)
 
 
