@@ -114,13 +114,13 @@ def test_budgets():
     assert [seconds(text) for text in ("2h", "1h30m", "1.5m", "0s")] == [7200, 5400, 90, 0]
 
 
-def test_replacing_a_worker_that_has_grown_alarms_nobody(monkeypatch, recwarn):
-    def slow_pid():
+def test_replacing_a_worker_that_has_grown_alarms_nobody(recwarn):
+    def grow(megabytes):
+        os.ballast = b"x" * (megabytes << 20)  # kept on a module, so that it outlives the job
         time.sleep(0.6)  # loky looks at a worker's memory once a second
         return os.getpid()
 
-    monkeypatch.setenv("LOKY_MAX_MEMORY_LEAK_SIZE", "-1e12")
     with local_workers(1) as workers:
-        futures = [workers.executor.submit(slow_pid) for _ in range(4)]
+        futures = [workers.executor.submit(grow, megabytes) for megabytes in (0, 400, 400, 0)]
         assert len({future.result() for future in futures}) > 1
-    assert not [each for each in recwarn if "restarted" in str(each.message)]
+    assert not [each for each in recwarn if "A worker" in str(each.message)]

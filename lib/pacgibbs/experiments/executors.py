@@ -61,7 +61,7 @@ def local_workers(jobs: int, gpus: int = 0) -> Iterator[Workers]:
     pools = Pools(gpu_environments(gpus, jobs), 1) if gpus else Pools([{}], jobs)
     with pools, warnings.catch_warnings():
         # loky replaces a worker that has grown, as loading data makes it do. That loses nothing.
-        warnings.filterwarnings("ignore", "A worker was restarted", UserWarning)
+        warnings.filterwarnings("ignore", "A worker (was restarted|stopped) while", UserWarning)
         yield Workers(pools, lambda: jobs)
 
 
