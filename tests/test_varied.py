@@ -110,12 +110,15 @@ def test_with_no_time_to_compute_every_figure_is_drawn_as_missing(tmp_path, draw
     assert "runs missing" in (tmp_path / "README.md").read_text()
 
 
-def test_a_spent_budget_is_said_and_the_runs_left_are_those_of_status(capsys, monkeypatch):
+def test_a_spent_budget_is_said_and_the_runs_left_are_those_of_status(
+    capsys, monkeypatch, tmp_path
+):
     monkeypatch.setattr(figures, "draw", lambda *_: None)
     for command in ("figures", "status"):
-        figures.main(command, "profile=paper", "figure=5", "budget=0s")
+        figures.main(command, "profile=paper", "figure=5", "budget=0s", f"records={tmp_path}")
     said, _, counted = capsys.readouterr().out.partition("Profile paper")
     left = counted.partition("each run once")[2].split()[1]
+    assert left == "4500"  # Figures 5 and 6 share a notebook
     assert f"{left} are left" in said and "only redraws" in said
 
 
