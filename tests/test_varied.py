@@ -51,6 +51,15 @@ def test_every_variation_reaches_the_runs_the_csv_and_the_gallery(tmp_path, draw
     assert drawn.mean() == pytest.approx(rows.bound.mean(), abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "stated"), [([1000, 1000, None], "1,000"), ([300, 1000, None], "up to 1,000")]
+)
+def test_the_coverage_credits_no_predictor_with_a_larger_zoo_than_it_had(tmp_path, sizes, stated):
+    runs = pd.DataFrame({"status": ["done"] * 3 + ["missing"], "zoo_size": [*sizes, 5000]})
+    draw(Study(output=tmp_path), runs)
+    assert f"learned from {stated} trainings" in (tmp_path / "README.md").read_text()
+
+
 def test_every_committed_csv_states_its_delta():
     found = {path.stem: set(pd.read_csv(path).delta) for path in COMMITTED.glob("*.csv")}
     assert all(each == {0.1 if "small" in name else 0.05} for name, each in found.items())

@@ -178,10 +178,11 @@ def _none_finished(runs: pd.DataFrame) -> bool:
     return bool((runs.status == "missing").all())
 
 
-def _zoo_size(runs: pd.DataFrame) -> int:
-    """The size of the zoo behind the finished runs' predictors, or 0 if they have none."""
+def _zoo_size(runs: pd.DataFrame) -> str:
+    """The size of the zoos behind the finished runs' predictors, or "" if they have none."""
     finished = runs[runs.status != "missing"]
-    return int(max(finished.zoo_size.dropna(), default=0)) if "zoo_size" in runs else 0
+    sizes = sorted(set(finished.zoo_size.dropna())) if "zoo_size" in runs else []
+    return f"{'up to ' if sizes[1:] else ''}{sizes[-1]:,.0f}" if sizes else ""
 
 
 def _coverage(study: Study, runs: pd.DataFrame, numbered: bool) -> str:
@@ -190,7 +191,7 @@ def _coverage(study: Study, runs: pd.DataFrame, numbered: bool) -> str:
     grid = "the paper's grid" if whole else f"its `{study.profile}` grid"
     text = f"Coverage: {finished:,} of the {len(runs):,} runs in {grid}; {diverged} diverged."
     if size := _zoo_size(runs):
-        text += f" The predictors learned from {size:,} trainings, and the paper's from 5,000."
+        text += f" The predictors learned from {size} trainings, and the paper's from 5,000."
     return text
 
 
@@ -205,7 +206,7 @@ def _footnote(study: Study, runs: pd.DataFrame, values: pd.DataFrame) -> str:
     seeds = f"{counts[0]} to {counts[-1]}" if counts[1:] else f"{counts[0]}"
     parts += [f"{scale.epochs} epochs", f"{seeds} seed{'' if seeds == '1' else 's'} a point"]
     if size := _zoo_size(runs):
-        parts.append(f"zoo of {size:,}")
+        parts.append(f"zoo of {size}")
     if missing := (values.runs == 0).sum():
         parts.append(f"{missing} of {len(values)} points missing")
     return ", ".join(parts) + ".\nSGLD draws are approximate, so these values are not guarantees."
