@@ -200,8 +200,8 @@ def _footnote(study: Study, runs: pd.DataFrame, values: pd.DataFrame) -> str:
     parts = [f"{scale.data[0].examples:,} training examples", f"{runs.protocol.iloc[0]} protocol"]
     if "runs" not in values:  # the zoo, which has trainings and no seeds
         done = (runs.status == "done").groupby(runs.dataset, sort=False).sum()
-        trainings = " and ".join(f"{count:,}" for count in done)
-        return ", ".join([*parts, f"{trainings} trainings of {scale.zoo_iterations:,}+ steps."])
+        sizes = " and ".join(f"{count:,}" for count in done.unique())
+        return ", ".join([*parts, f"zoos of {sizes} trainings of {scale.zoo_iterations:,}+ steps."])
     counts = sorted(set(values.runs) - {0}) or [0]
     seeds = f"{counts[0]} to {counts[-1]}" if counts[1:] else f"{counts[0]}"
     parts += [f"{scale.epochs} epochs", f"{seeds} seed{'' if seeds == '1' else 's'} a point"]
