@@ -14,10 +14,12 @@ import torch
 
 from pacgibbs import campaign, plots
 from pacgibbs.backends import compiler
+from pacgibbs.campaign.store import Record
 from pacgibbs.data import sources
 from pacgibbs.data.formats import DataError
 from pacgibbs.experiments import grids, tables
 from pacgibbs.experiments.gallery import present
+from pacgibbs.experiments.profiles import SMOKE
 from pacgibbs.experiments.study import Study
 from tests.conftest import TINY, compute_here
 from tools import figures, notebooks
@@ -129,6 +131,26 @@ def test_a_spent_budget_is_said_and_the_runs_left_are_those_of_status(
     left = counted.partition("each run once")[2].split()[1]
     assert left == "4500"  # Figures 5 and 6 share a notebook
     assert f"{left} are left" in said and "only redraws" in said
+
+
+def test_status_counts_the_time_to_recompute_lost_weights(capsys, monkeypatch, tmp_path):
+    study, scale = Study(records=tmp_path), replace(SMOKE, data=(TINY,))
+    done, left = grids.variants(scale, "released", "dist_l2")
+    for run in (done.sgd, done):  # at an hour for each unit of cost
+        study.store.write(run, Record({}, {"seconds": 3600 * run.cost}))
+    runs = [done.sgd, done, left]
+    monkeypatch.setattr(figures, "grids_of", lambda *_: {"Done": runs[:2], "Left": runs})
+
+    def hours_and_notice():
+        figures.status(study, [])
+        said = capsys.readouterr().out
+        hours = [float(line.split()[-1]) for line in said.splitlines()[2:5]]
+        return hours, "1 finished runs to repeat" in said
+
+    both = left.cost + done.sgd.cost
+    assert hours_and_notice() == (pytest.approx([0, both, both], abs=0.01), True)
+    study.store.write_weights(done.sgd, {"weights": torch.zeros(1).numpy()})
+    assert hours_and_notice() == (pytest.approx([0, left.cost, left.cost], abs=0.01), False)
 
 
 def test_papermills_values_are_understood_or_refused():

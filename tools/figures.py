@@ -16,7 +16,7 @@ from typing import Any
 import loky
 
 from pacgibbs.campaign.run import Run
-from pacgibbs.campaign.scheduling import RunsFailedError, with_needs
+from pacgibbs.campaign.scheduling import RunsFailedError, missing, with_needs
 from pacgibbs.data import DATASETS, Data, load
 from pacgibbs.data.formats import DataError
 from pacgibbs.experiments.parameters import require_declared
@@ -113,13 +113,19 @@ def status(study: Study, notebooks: Sequence[Notebook]) -> None:
     paces = [records[run.key].provenance["seconds"] / run.cost for run in timed]
     pace = statistics.median(paces or [SECONDS_PER_STEP])
     print(f"Profile {study.profile}, protocol {study.protocol}")
-    print(f"{'':30}{'done':>8}{'left':>8}{'core-hours left':>18}")
+    width = max(map(len, grids))
+    print(f"{'':{width}}{'done':>8}{'left':>8}{'core-hours left':>18}")
+    repeats: set[str] = set()
     for label, runs in grids.items():
         left = [run for run in runs if run.key not in records]
-        hours = pace * sum(run.cost for run in left) / 3600
+        todo = missing(left, store)  # with the finished runs whose lost weights they need
+        repeats.update(run.key for run in todo if run.key in records)
+        hours = pace * sum(run.cost for run in todo) / 3600
         if runs:
-            print(f"{label:30}{len(runs) - len(left):8}{len(left):8}{hours:18.2f}")
+            print(f"{label:{width}}{len(runs) - len(left):8}{len(left):8}{hours:18.2f}")
     print("Times are rough estimates" + (", from the pace of the finished runs." if timed else "."))
+    if repeats:
+        print(f"They include {len(repeats)} finished runs to repeat, whose weights are not here.")
     if (manifest := store.manifest()) is not None and (new := len(records.keys() - manifest)):
         print(f"{new} finished runs await `make publish`.")
 
