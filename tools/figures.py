@@ -104,28 +104,30 @@ def grids_of(study: Study, notebooks: Sequence[Notebook]) -> dict[str, list[Run]
 
 def status(study: Study, notebooks: Sequence[Notebook]) -> None:
     grids = grids_of(study, notebooks)
-    grids["All, each run once"] = with_needs(run for runs in grids.values() for run in runs)
+    every = with_needs(run for runs in grids.values() for run in runs)
     store = study.store
-    records = {
-        run.key: record for run in grids["All, each run once"] if (record := store.read(run))
-    }
-    timed = [run for run in grids["All, each run once"] if run.key in records]
+    records = {run.key: record for run in every if (record := store.read(run))}
+    timed = [run for run in every if run.key in records]
     paces = [records[run.key].provenance["seconds"] / run.cost for run in timed]
     pace = statistics.median(paces or [SECONDS_PER_STEP])
+    # The work includes the finished runs whose lost weights are needed.
+    rows = {
+        label: (runs, missing((run for run in runs if run.key not in records), store))
+        for label, runs in grids.items()
+    }
+    all_work = {run.key: run for _, work in rows.values() for run in work}
+    rows["All, each run once"] = every, list(all_work.values())
     print(f"Profile {study.profile}, protocol {study.protocol}")
-    width = max(map(len, grids))
+    width = max(map(len, rows))
     print(f"{'':{width}}{'done':>8}{'left':>8}{'core-hours left':>18}")
-    repeats: set[str] = set()
-    for label, runs in grids.items():
-        left = [run for run in runs if run.key not in records]
-        todo = missing(left, store)  # with the finished runs whose lost weights they need
-        repeats.update(run.key for run in todo if run.key in records)
-        hours = pace * sum(run.cost for run in todo) / 3600
+    for label, (runs, work) in rows.items():
+        done = sum(run.key in records for run in runs)
+        hours = pace * sum(run.cost for run in work) / 3600
         if runs:
-            print(f"{label:{width}}{len(runs) - len(left):8}{len(left):8}{hours:18.2f}")
+            print(f"{label:{width}}{done:8}{len(runs) - done:8}{hours:18.2f}")
     print("Times are rough estimates" + (", from the pace of the finished runs." if timed else "."))
-    if repeats:
-        print(f"They include {len(repeats)} finished runs to repeat, whose weights are not here.")
+    if repeats := len(all_work.keys() & records.keys()):
+        print(f"They include {repeats} finished runs to repeat, whose weights are not here.")
     if (manifest := store.manifest()) is not None and (new := len(records.keys() - manifest)):
         print(f"{new} finished runs await `make publish`.")
 
