@@ -5,6 +5,9 @@
  * Layers 2 to 4 use Winograd's method along the rows (see winograd.py), which halves their
  * multiplications. The backward pass is the forward pass transposed, step by step.
  *
+ * With 8 lanes, examples are added up in the order that 16 lanes use, so that AVX2 and AVX-512
+ * round alike and a run repeats on either.
+ *
  * Do not build with fast-math flags: a NaN has to reach the loss for divergence to be seen.
  */
 #include <math.h>
@@ -32,6 +35,7 @@ typedef struct {
 /* A row of transformed inputs has two halves of `stride * CHANNELS` values at each point. */
 enum { INPUTS_2 = 8 * 26 * 40, INPUTS_3 = 9 * 12 * 20, INPUTS_4 = 8 * 10 * 20 };
 enum { FILTERS_2 = 8 * 1000, FILTERS_3 = 9 * 500, FILTERS_4 = 8 * 500 };
+enum { ALL_FILTERS = FILTERS_2 + FILTERS_3 + FILTERS_4 };
 static const Layer L2 = {.in = 26, .out = 12, .stride = 2, .points = 8, .t = TRANSFORMS_2,
                          .parameters = 260, .inputs = 0, .filters = 0, .signs = 26 * 26};
 static const Layer L3 = {.in = 12, .out = 10, .stride = 1, .points = 9, .t = TRANSFORMS_3,
@@ -43,6 +47,15 @@ static const Layer L4 = {.in = 10, .out = 8, .stride = 1, .points = 8, .t = TRAN
 
 typedef vec Pixel[CHANNELS];
 
+/* A round is 16 examples, which 8 lanes take in two passes. With 4 lanes it is one pass. */
+enum { PASSES = LANES == 8 ? 2 : 1 };
+
+/* Gradients that stay apart, lane by lane, until the batch ends. */
+typedef struct {
+    vec first[WEIGHTS_1];
+    vec bias[4][CHANNELS];
+} LaneGradient;
+
 /* About 1.1 MB with 16 lanes, to stay inside the second-level cache. */
 typedef struct {
     vec image[SIDE + 2][SIDE + 2];              /* with its zero border */
@@ -51,12 +64,12 @@ typedef struct {
     vec products[8 * 12 * 20];                  /* [point][row][channel][half] */
     bits signs[26 * 26 + 144 + 100 + 64];       /* bit c: channel c of this pixel is not positive */
     vec sums[256];                              /* per-lane sums waiting to be added up */
-    vec first_gradient[WEIGHTS_1];
-    vec bias_gradient[4][CHANNELS];
+    LaneGradient by_lane[PASSES];
     Pixel logits;
     float first_filters[FILTER][CHANNELS];
-    float filters[FILTERS_2 + FILTERS_3 + FILTERS_4]; /* [point][tap row][phase, in][out] */
-    float filter_gradient[FILTERS_2 + FILTERS_3 + FILTERS_4 + 16]; /* see add_filter_gradient */
+    float filters[ALL_FILTERS]; /* [point][tap row][phase, in][out] */
+    /* The batch's, and with two passes the current round's. See add_filter_gradient for the 16. */
+    float filter_gradient[PASSES][ALL_FILTERS + 16];
 } Workspace;
 
 INLINE int depth(const Layer *l) { return l->stride * CHANNELS; }
@@ -136,7 +149,7 @@ INLINE void write_gradient(Workspace *s, const Layer *l, float *gradient) {
         for (int block = 0; block < depth(l) / 5; block++)
             for (int ky = 0; ky < TAPS; ky++) {
                 const float *from =
-                    s->filter_gradient + l->filters + p * count + block * 250 + ky * 50;
+                    s->filter_gradient[0] + l->filters + p * count + block * 250 + ky * 50;
                 float *to = by_tap + (ky * depth(l) + block * 5) * CHANNELS;
                 UNROLLED(tap, taps)
                     for (int i = 0; i < 50; i++)
@@ -286,8 +299,8 @@ INLINE void add_filter_gradient(Workspace *s, const Layer *l, int p) {
             }
         }
         /* The last six of the 256 sums stay zero, so adding them to the next block is harmless. */
-        add_lane_sums(s->filter_gradient + l->filters + p * filter_count(l) + block * 250, s->sums,
-                      256);
+        float *totals = s->filter_gradient[PASSES - 1] + l->filters + p * filter_count(l);
+        add_lane_sums(totals + block * 250, s->sums, 256);
     }
 }
 
@@ -338,15 +351,15 @@ INLINE void inputs_to_row(Workspace *s, const Layer *l, int y) {
         }
 }
 
-INLINE void add_first_gradient(Workspace *s, int y) {
+INLINE void add_first_gradient(Workspace *s, LaneGradient *g, int y) {
     vec bias[CHANNELS] = {0};
     for (int x = 0; x < SIDE_1; x++)
         UNROLLED(c, CHANNELS)
             bias[c] += s->row[x][c] = deactivate(s->row[x][c], s->signs[y * SIDE_1 + x], c);
-    UNROLLED(c, CHANNELS) s->bias_gradient[0][c] += bias[c];
+    UNROLLED(c, CHANNELS) g->bias[0][c] += bias[c];
     for (int first = 0; first < CHANNELS; first += SPAN)
         for (int ky = 0; ky < TAPS; ky++) {
-            vec tile[TAPS][SPAN], *sums = s->first_gradient + first * FILTER + ky * TAPS;
+            vec tile[TAPS][SPAN], *sums = g->first + first * FILTER + ky * TAPS;
             UNROLLED(kx, TAPS)
                 UNROLLED(c, SPAN) tile[kx][c] = sums[c * FILTER + kx];
             for (int x = 0; x < SIDE_1; x++)
@@ -357,18 +370,25 @@ INLINE void add_first_gradient(Workspace *s, int y) {
 }
 
 /* On entry s->logits holds the gradient with respect to the logits. */
-static void backward(Workspace *s) {
+static void backward(Workspace *s, int pass) {
+    LaneGradient *g = s->by_lane + pass;
     for (int x = 0; x < SIDE_4; x++)
         UNROLLED(c, CHANNELS) s->row[x][c] = s->logits[c] * (1.0f / (SIDE_4 * SIDE_4));
-    for (int y = 0; y < SIDE_4; y++) row_to_products(s, &L4, s->bias_gradient[3], y);
+    for (int y = 0; y < SIDE_4; y++) row_to_products(s, &L4, g->bias[3], y);
     backward_products(s, &L4);
     for (int y = 0; y < L4.in; y++)
-        inputs_to_row(s, &L4, y), row_to_products(s, &L3, s->bias_gradient[2], y);
+        inputs_to_row(s, &L4, y), row_to_products(s, &L3, g->bias[2], y);
     backward_products(s, &L3);
     for (int y = 0; y < L3.in; y++)
-        inputs_to_row(s, &L3, y), row_to_products(s, &L2, s->bias_gradient[1], y);
+        inputs_to_row(s, &L3, y), row_to_products(s, &L2, g->bias[1], y);
     backward_products(s, &L2);
-    for (int y = 0; y < SIDE_1; y++) inputs_to_row(s, &L2, y), add_first_gradient(s, y);
+    for (int y = 0; y < SIDE_1; y++) inputs_to_row(s, &L2, y), add_first_gradient(s, g, y);
+}
+
+INLINE void end_round(Workspace *s) {
+    if (PASSES == 1) return;
+    float *batch = s->filter_gradient[0], *round = s->filter_gradient[PASSES - 1];
+    for (int i = 0; i < ALL_FILTERS; i++) batch[i] += round[i], round[i] = 0;
 }
 
 /* Each loss returns its sum over `count` lanes, and replaces the logits by `scale` times its
@@ -415,10 +435,16 @@ static void prepare(Workspace *s, const float *weights) {
 static void collect_gradient(Workspace *s, float *gradient) {
     const int biases[4] = {WEIGHTS_1, L3.parameters - CHANNELS, L4.parameters - CHANNELS,
                            PARAMETERS - CHANNELS};
-    for (int i = 0; i < WEIGHTS_1; i++) gradient[i] = lane_sum(s->first_gradient[i]);
-    for (int layer = 0; layer < 4; layer++)
-        for (int c = 0; c < CHANNELS; c++)
-            gradient[biases[layer] + c] = lane_sum(s->bias_gradient[layer][c]);
+    UNROLLED(pass, PASSES) {
+        const LaneGradient *g = s->by_lane + pass;
+        for (int i = 0; i < WEIGHTS_1; i++)
+            gradient[i] = (pass ? gradient[i] : -0.0f) + lane_sum(g->first[i]);
+        for (int layer = 0; layer < 4; layer++)
+            for (int c = 0; c < CHANNELS; c++) {
+                float *bias = gradient + biases[layer] + c;
+                *bias = (pass ? *bias : -0.0f) + lane_sum(g->bias[layer][c]);
+            }
+    }
     write_gradient(s, &L2, gradient), write_gradient(s, &L3, gradient),
         write_gradient(s, &L4, gradient);
 }
@@ -463,10 +489,10 @@ void loss_and_gradient(Workspace *s, int64_t chains, int64_t count, const float 
     const int each = labels ? 1 : CHANNELS;
     for (int64_t chain = 0; chain < chains; chain++, weights += PARAMETERS, index += count) {
         prepare(s, weights);
-        memset(s->first_gradient, 0, sizeof s->first_gradient);
-        memset(s->bias_gradient, 0, sizeof s->bias_gradient);
+        memset(s->by_lane, 0, sizeof s->by_lane);
         memset(s->filter_gradient, 0, sizeof s->filter_gradient);
         double total = 0;
+        int pass = 0;
         for (int64_t next = 0; next < count;) {
             /* An example whose factors are all zero takes no lane. Under a hinge, most are. */
             int64_t taken[LANES];
@@ -484,8 +510,11 @@ void loss_and_gradient(Workspace *s, int64_t chains, int64_t count, const float 
             const float scale = 1.0f / count, *given = factors ? own : NULL;
             total += labels ? bounded_cross_entropy(s, labels, taken, given, used, scale)
                             : sum_of_logits(s, given, used, scale);
-            backward(s);
+            backward(s, pass);
+            pass = (pass + 1) % PASSES;
+            if (!pass) end_round(s);
         }
+        if (pass) end_round(s);
         loss[chain] = total / count;
         collect_gradient(s, gradient + chain * PARAMETERS);
     }

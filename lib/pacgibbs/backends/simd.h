@@ -103,6 +103,19 @@ INLINE float lane_sum(vec value) {
     return value[0];
 }
 
+/* One level of the trees of lane_sum, for two vectors at once. AVX moves values between the halves
+ * of a register slowly, so with 8 lanes only the last level does. */
+INLINE vec pair_sums(vec a, vec b, int level) {
+#if LANES == 8
+    if (level < 2)
+        return SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+    return SHUFFLE(a, b, 0, 1, 2, 3, 8, 9, 10, 11) + SHUFFLE(a, b, 4, 5, 6, 7, 12, 13, 14, 15);
+#else
+    (void)level;
+    return SHUFFLE(a, b, EVENS) + SHUFFLE(a, b, ODDS);
+#endif
+}
+
 /* totals[i] += lane_sum(values[i]), a whole vector of totals at a time */
 INLINE void add_lane_sums(float *totals, const vec *values, int count) {
     for (int first = 0; first < count; first += LANES) {
@@ -110,8 +123,7 @@ INLINE void add_lane_sums(float *totals, const vec *values, int count) {
         UNROLLED(i, LANES) tree[i] = values[first + i];
         UNROLLED(round, __builtin_ctz(LANES))
             UNROLLED(i, LANES >> (round + 1))
-                tree[i] = SHUFFLE(tree[2 * i], tree[2 * i + 1], EVENS) +
-                          SHUFFLE(tree[2 * i], tree[2 * i + 1], ODDS);
+                tree[i] = pair_sums(tree[2 * i], tree[2 * i + 1], round);
         memcpy(&total, totals + first, sizeof total);
         total += tree[0];
         memcpy(totals + first, &total, sizeof total);
