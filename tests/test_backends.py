@@ -17,6 +17,7 @@ from pacgibbs.randomness import stream
 
 X86 = platform.machine() == "x86_64"
 AVX2 = X86 and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+AVX512 = X86 and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 HAS_COMPILER = bool(os.environ.get("CC") or shutil.which("cc"))
@@ -137,6 +138,30 @@ def test_a_chain_does_not_depend_on_its_neighbours(task, backend):
     for count in range(1, 8):
         apart = backend.loss_and_gradient(weights[-count:], images, labels, index[-count:])
         assert all(torch.equal(a, b[-count:]) for a, b in zip(apart, together, strict=True))
+
+
+@pytest.mark.skipif(not AVX512, reason="16 lanes need AVX-512")
+@pytest.mark.parametrize("count", [5, 13, 24, 37, 64])
+def test_avx2_and_avx512_give_the_same_bits(task, count):
+    weights, images, labels, index = inputs(task, 2, count)
+    narrow, wide = (
+        build(name).loss_and_gradient(weights, images, labels, index)[1]
+        for name in ("-march=haswell", compiler.NATIVE)
+    )
+    assert torch.equal(narrow, wide)
+
+
+@pytest.mark.skipif(not AVX2, reason="8 lanes need AVX2")
+def test_8_lanes_add_up_examples_in_rounds_of_16(task):
+    """A round's two halves meet in one addition, so swapping them cannot change the rounding."""
+    weights, images, labels, index = inputs(task, 2, 64)
+    halves_swapped = index.view(2, 4, 2, 8).flip(2).flatten(1)
+    rounds_reversed = index.view(2, 4, 16).flip(1).flatten(1)
+    plain, swapped, reversed_ = (
+        build("-march=haswell").loss_and_gradient(weights, images, labels, order)[1]
+        for order in (index, halves_swapped, rounds_reversed)
+    )
+    assert torch.equal(plain, swapped) and not torch.equal(plain, reversed_)
 
 
 @pytest.mark.parametrize("position", [0, 255, 3000, 7789])
