@@ -6,7 +6,7 @@
  * multiplications. The backward pass is the forward pass transposed, step by step.
  *
  * With 8 lanes, examples are added up in the order that 16 lanes use, so that AVX2 and AVX-512
- * round alike and a run repeats on either.
+ * give the same gradient, bit for bit.
  *
  * Do not build with fast-math flags: a NaN has to reach the loss for divergence to be seen.
  */
