@@ -432,19 +432,19 @@ static void prepare(Workspace *s, const float *weights) {
         transform_filters(s, &L4, weights);
 }
 
+/* Lanes first, then passes: the order in which lane_sum adds up 16 lanes. */
+INLINE float pass_sum(vec early, vec late) {
+    return PASSES == 1 ? lane_sum(early) : lane_sum(early) + lane_sum(late);
+}
+
 static void collect_gradient(Workspace *s, float *gradient) {
     const int biases[4] = {WEIGHTS_1, L3.parameters - CHANNELS, L4.parameters - CHANNELS,
                            PARAMETERS - CHANNELS};
-    UNROLLED(pass, PASSES) {
-        const LaneGradient *g = s->by_lane + pass;
-        for (int i = 0; i < WEIGHTS_1; i++)
-            gradient[i] = (pass ? gradient[i] : -0.0f) + lane_sum(g->first[i]);
-        for (int layer = 0; layer < 4; layer++)
-            for (int c = 0; c < CHANNELS; c++) {
-                float *bias = gradient + biases[layer] + c;
-                *bias = (pass ? *bias : -0.0f) + lane_sum(g->bias[layer][c]);
-            }
-    }
+    const LaneGradient *early = s->by_lane, *late = s->by_lane + PASSES - 1;
+    for (int i = 0; i < WEIGHTS_1; i++) gradient[i] = pass_sum(early->first[i], late->first[i]);
+    for (int layer = 0; layer < 4; layer++)
+        for (int c = 0; c < CHANNELS; c++)
+            gradient[biases[layer] + c] = pass_sum(early->bias[layer][c], late->bias[layer][c]);
     write_gradient(s, &L2, gradient), write_gradient(s, &L3, gradient),
         write_gradient(s, &L4, gradient);
 }
