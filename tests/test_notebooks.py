@@ -144,6 +144,13 @@ def test_figure_4s_d_norms_keep_the_published_test_risk():
     assert list(rows.runs) == [5] * 10 and worst["mnist"] <= 0.04 and worst["fashion-mnist"] <= 0.18
 
 
+@pytest.mark.parametrize("number", range(8, 12))
+def test_the_neural_figures_have_every_predictor_and_seed_at_the_zoo_of_1000(number):
+    assert list(pd.read_csv(COMMITTED / f"figure_{number:02}.csv").runs) == [5] * 18
+    entry = (COMMITTED / "README.md").read_text().split(f"## Figure {number}:")[1].split("## ")[0]
+    assert "learned from 1,000 trainings" in entry
+
+
 def test_the_small_data_bounds_reach_their_targets():
     ours, theirs = pd.read_csv(COMMITTED / "small_data_meta.csv"), published("small_data_meta")
     assert list(ours) == [*list(theirs)[1:-1], "delta"]
