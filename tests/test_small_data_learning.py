@@ -173,19 +173,14 @@ def test_every_objective_and_design_gives_bounds(objective, design, proportion, 
     assert rows.bound.between(0, 1).all() and rows.risk.between(0, 1).all()
 
 
-@pytest.mark.parametrize("design", [Cnn(), DESIGNS["image"]])
-def test_the_rearranged_image_network_is_the_plain_one(design):
-    network = processes.UNet(design, 3, 1, dimensions=2).double()
-    with torch.no_grad():
-        for name, each in network.named_parameters():
-            each.add_(0.05 * torch.randn(each.shape, generator=stream(name)))
-    shape = (2, 3, design.grid, design.grid)
-    maps = torch.randn(shape, generator=stream(1)).double().requires_grad_()
-    identity = torch.eye(design.grid).double().expand_as(maps[0])
-    plain = network(torch.stack([identity, *maps], 1))[:, 0]
-    quick = processes.image_of(network, *maps)
-    torch.testing.assert_close(quick, plain)
-    inputs = [maps, *network.parameters()]
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y.sin().sum(), inputs) for y in (quick, plain))
-    )
+def test_the_authors_learner_has_the_loss_and_gradient_of_plain_torch_in_float64():
+    def loss_and_gradient(dtype):
+        whole = Learner(Cnn(), Recipe(), "catoni", 30, 12, stream(0)).to(dtype)
+        loss = whole.loss(Tasks(TASKS.x[:2].to(dtype), TASKS.y[:2].to(dtype)))
+        parts = torch.autograd.grad(loss, [*whole.parameters()])
+        return loss.item(), torch.cat([part.flatten() for part in parts])
+
+    assert processes.uses_kernel(Cnn(), torch.device("cpu"))
+    (loss, gradient), (truth, slope) = map(loss_and_gradient, (torch.float32, torch.float64))
+    assert loss == pytest.approx(truth, abs=1e-5)
+    assert (gradient - slope).norm() < 1e-3 * slope.norm()

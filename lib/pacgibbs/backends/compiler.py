@@ -1,4 +1,4 @@
-"""Builds the C kernel on first use, once for each processor type."""
+"""Builds a C kernel on first use, once for each processor type."""
 
 import ctypes
 import hashlib
@@ -37,12 +37,12 @@ def _name(key: str, content: bytes) -> str:
     return f"{key}-{hashlib.sha256(content).hexdigest()[:12]}.so"
 
 
-def load_library(target: str = NATIVE) -> ctypes.CDLL:
-    """The kernel for the processor that the compiler flag `target` names."""
+def load_library(target: str = NATIVE, source: str = "kernel.c") -> ctypes.CDLL:
+    """The kernel in `source`, for the processor that the compiler flag `target` names."""
     # The predefined macros spell out the compiler and every instruction set that it will use,
     # so machines that share a home folder never load each other's binaries.
     macros = sorted(_compile(*FLAGS, target, "-dM", "-E", "-x", "c", "-").splitlines())
-    sources = [(SOURCES / name).read_text() for name in ("kernel.c", "simd.h")]
+    sources = [(SOURCES / name).read_text() for name in (source, "simd.h")]
     digest = hashlib.sha256(repr((macros, sources, winograd.header(), FLAGS)).encode())
     kernels, key = cache_folder() / "kernels", digest.hexdigest()[:20]
     for cached in sorted(kernels.glob(f"{key}-*.so")):
@@ -52,8 +52,8 @@ def load_library(target: str = NATIVE) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "kernel.so")
         Path(folder, "winograd.h").write_text(winograd.header())
-        source = str(SOURCES / "kernel.c")
-        _compile(*FLAGS, target, "-shared", "-I", folder, source, "-o", str(built), "-lm")
+        files = str(SOURCES / source), "-o", str(built)
+        _compile(*FLAGS, target, "-shared", "-I", folder, *files, "-lm")
         with suppress(OSError):  # a read-only cache only costs a build per process
             cached = kernels / _name(key, built.read_bytes())
             write_atomically(cached, built.read_bytes())

@@ -1,4 +1,4 @@
-/* Vector helpers for kernel.c, in the vector extensions that GCC and Clang share. */
+/* Vector helpers for the C kernels, in the vector extensions that GCC and Clang share. */
 #include <stdint.h>
 #include <string.h>
 #ifdef __x86_64__
@@ -40,6 +40,18 @@ typedef int32_t bits __attribute__((vector_size(4 * LANES)));
 #endif
 
 INLINE vec splat(float value) { return value - (vec){0}; }
+
+/* A NaN counts as not zero. */
+INLINE int any_nonzero(vec value) {
+#if defined(__AVX512F__)
+    return _mm512_cmp_ps_mask(value, splat(0), _CMP_NEQ_UQ) != 0;
+#elif defined(__AVX__)
+    return _mm256_movemask_ps((vec)(value != 0)) != 0;
+#else
+    const bits set = value != 0;
+    return (set[0] | set[1] | set[2] | set[3]) != 0;
+#endif
+}
 
 /* Leaky ReLU, which notes in one bit of `signs` where it leaked, and its derivative. */
 #define SLOPE 0.01f

@@ -18,6 +18,9 @@ _ENVIRONMENT = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
     # Without huge pages, half of a predictor's backward pass goes on faulting in its gradient.
     "THP_MEM_ALLOC_ENABLE": "1",
+    # glibc would hand a step's memory back to the system, and fault it in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
 }
 
 

@@ -20,7 +20,7 @@ from pacgibbs.validation import one_of
 if TYPE_CHECKING:
     import torch
 
-# The authors' sizes take hours a run on a CPU, so they wait until the other paper has its seeds.
+# The authors' sizes take an hour or more a run, so they wait until the other paper has its seeds.
 _LATE = 5
 _LABELS = {"delta": DELTA, "usual_profile": "reduced"}
 
@@ -102,6 +102,11 @@ class MetaRun(Run):
                 f"proportion must leave the bound some points, not be {self.proportion}"
             )
 
+    def backend(self, device: "torch.device") -> str:
+        from pacgibbs.small_data.processes import uses_kernel
+
+        return "kernel" if uses_kernel(self.design, device) else "torch"
+
     @property
     def learner(self) -> str:
         return "CNN" if isinstance(self.design, Cnn) else "MLP"
@@ -133,7 +138,7 @@ class MetaRun(Run):
         if isinstance(self.design, Mlp):
             step = 2 + self.design.width * self.design.features**2 / 400_000
         else:
-            step = self.design.grid / 6 if self.design.embedding else self.design.grid**2 / 470
+            step = self.design.grid / 6 if self.design.embedding else self.design.grid**2 / 1000
         networks = 1 if self.objective == "test_set" else 2
         return networks * step * self.recipe.steps
 

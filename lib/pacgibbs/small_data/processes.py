@@ -1,11 +1,12 @@
 """Neural processes: networks that read a data set and return a Gaussian over classifiers."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from pacgibbs.backends import unet
 from pacgibbs.small_data.gaussians import Gaussians, from_covariance, from_square
 from pacgibbs.small_data.settings import Cnn, Mlp
 from pacgibbs.small_data.tasks import Tasks
@@ -52,47 +53,34 @@ class UNet(nn.Module):
             transposed(a, b, 5, 2, 2, 1) for a, b in zip(joined, design.up, strict=True)
         )
         self.last = plain(design.up[-1], outputs, 1)
+        self.suits_kernel = outputs == 1 and unet.has_room((*design.down, *design.up))
         for name, parameter in self.named_parameters():
             if name.endswith("weight"):
                 nn.init.xavier_normal_(parameter)
             else:
                 nn.init.constant_(parameter, 1e-3)
 
-    def forward(self, maps: Tensor) -> Tensor:
-        return self.last(self.below(self.down[0](self.first(maps))))
-
-    def below(self, maps: Tensor) -> Tensor:
-        """From the first strided layer's output to the last layer's input."""
-        levels = [maps.relu_()]
-        for layer in self.down[1:]:
+    def forward(self, *planes: Tensor) -> Tensor:
+        """From each input channel, which the tasks may share, to [tasks, outputs, ...]."""
+        planes = torch.broadcast_tensors(*planes)
+        if self.suits_kernel and (kernel := unet.kernel_for(planes[0])):
+            return self._in_kernel(kernel, planes)
+        levels = [self.first(torch.stack(planes, 1))]
+        for layer in self.down:
             levels.append(layer(levels[-1]).relu_())
         maps = self.up[0](levels.pop()).relu_()
         for layer in self.up[1:]:
             maps = layer(torch.cat([maps, levels.pop()], 1)).relu_()
-        return maps
+        return self.last(maps)
 
-
-def image_of(network: UNet, density: Tensor, labels: Tensor) -> Tensor:
-    """A 2D U-Net on the channels (identity, density, labels), each [tasks, grid, grid].
-
-    This is `network(...)[:, 0]` up to rounding. Called plainly, it would spend most of its time on
-    the layers at full size, which have too few channels for torch's convolutions.
-    """
-    first, strided, size = network.first, network.down[0], density.shape[-1]
-    # No ReLU parts the first two layers, so they are one, with a channel of ones for the bias.
-    pointwise = torch.cat([first.bias[:, None], first.weight.flatten(1)], 1)  # type: ignore[index]
-    merged = torch.einsum("omhw,mi->oihw", strided.weight, pointwise)
-    identity = torch.eye(size, dtype=density.dtype, device=density.device)
-    constant = torch.stack([torch.ones_like(identity), identity])[None]
-    shared = functional.conv2d(constant, merged[:, :2], strided.bias, 2, 2)  # type: ignore[arg-type]
-    # A stride of 2 is a stride of 1 on the four interleaved quarters of the image.
-    quarters = functional.pixel_unshuffle(torch.stack([density, labels], 1), 2)
-    filters = functional.pixel_unshuffle(functional.pad(merged[:, 2:], (0, 1, 0, 1)), 2)
-    own = functional.conv2d(
-        quarters.contiguous(memory_format=torch.channels_last), filters, padding=1
-    )
-    maps = network.below(own.add_(shared)).permute(0, 2, 3, 1)
-    return maps @ network.last.weight.flatten() + network.last.bias  # type: ignore[operator]
+    def _in_kernel(self, kernel: unet.Kernel, planes: Sequence[Tensor]) -> Tensor:
+        filters, *rest = *self.down.parameters(), *self.up.parameters()
+        # No ReLU parts the first two layers, so they are one, with a channel of ones for the bias.
+        pointwise = torch.cat([self.first.bias[:, None], self.first.weight.flatten(1)], 1)  # type: ignore[index]
+        merged = torch.einsum("om...,mi->oi...", filters, pointwise)
+        ones = torch.ones_like(planes[0][0]).expand_as(planes[0])
+        image = unet.run(kernel, [ones, *planes], [merged, *rest, self.last.weight])
+        return image[:, None] + self.last.bias  # type: ignore[operator]
 
 
 def _density_and_labels(density: Tensor, labelled: Tensor) -> list[Tensor]:
@@ -118,7 +106,7 @@ class GridProcess(nn.Module):
         """[tasks, outputs, features]"""
         weights = self.onto_grid(data.x)
         inputs = _density_and_labels(weights.sum(1), (weights * data.y[..., None]).sum(1))
-        return self.network(torch.stack(inputs, 1)) @ self.off_grid(self.centres).T
+        return self.network(*inputs) @ self.off_grid(self.centres).T
 
     def gaussians(self, mean: Tensor, covariance: Tensor) -> Gaussians:
         return from_covariance(mean, covariance + self.log_jitter.exp() * self.identity)
@@ -136,8 +124,11 @@ class ImageProcess(GridProcess):
     def forward(self, data: Tasks) -> Gaussians:
         weights = self.onto_image(data.x)
         density, labelled = weights.mT @ weights, (weights * data.y[..., None]).mT @ weights
-        image = image_of(self.image_network, *_density_and_labels(density, labelled))
-        root = self.off_image(self.centres).expand(len(image), -1, -1) @ image
+        identity = torch.eye(weights.shape[-1], dtype=weights.dtype, device=weights.device)
+        image = self.image_network(identity, *_density_and_labels(density, labelled)).squeeze(1)
+        # Weights below float32's rounding become 0, and the kernel skips rows with no gradient.
+        smoothing = nn.functional.threshold(self.off_image(self.centres), 1e-9, 0)
+        root = smoothing.expand(len(image), -1, -1) @ image
         return self.gaussians(self.channels(data)[:, 0], root @ root.mT)
 
 
@@ -213,6 +204,12 @@ def process(design: Cnn | Mlp) -> nn.Module:
     if isinstance(design, Mlp):
         return MlpProcess(design)
     return KernelProcess(design) if design.embedding else ImageProcess(design)
+
+
+def uses_kernel(design: Cnn | Mlp, device: torch.device) -> bool:
+    if isinstance(design, Mlp) or design.embedding or not unet.has_room(design.down + design.up):
+        return False
+    return unet.kernel_for(torch.empty(0, device=device)) is not None
 
 
 def feature_map(design: Cnn | Mlp) -> nn.Module:
