@@ -180,7 +180,6 @@ def test_the_authors_learner_has_the_loss_and_gradient_of_plain_torch_in_float64
         parts = torch.autograd.grad(loss, [*whole.parameters()])
         return loss.item(), torch.cat([part.flatten() for part in parts])
 
-    assert processes.uses_kernel(Cnn(), torch.device("cpu"))
     (loss, gradient), (truth, slope) = map(loss_and_gradient, (torch.float32, torch.float64))
     assert loss == pytest.approx(truth, abs=1e-5)
     assert (gradient - slope).norm() < 1e-3 * slope.norm()

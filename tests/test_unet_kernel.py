@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 
 from pacgibbs.backends import SlowPathWarning, unet
 from pacgibbs.backends.compiler import load_library
+from pacgibbs.experiments.small_data_runs import SCALES, authors_learner
 from pacgibbs.randomness import seeded, stream
 from pacgibbs.small_data.processes import UNet
 from pacgibbs.small_data.settings import Cnn
+from tests.test_backends import HAS_COMPILER
 
+pytestmark = pytest.mark.skipif(not HAS_COMPILER, reason="there is no C compiler")
 SMALL = Cnn(grid=24, down=(5, 3), up=(7, 6), first=3)
 
 
@@ -113,6 +116,12 @@ def test_layers_too_wide_for_the_kernel_go_to_torch():
     for design in (Cnn(down=(65,), up=(4,)), Cnn(down=(4,), up=(33,))):
         network = UNet(design, 3, 1, 2)
         assert not network.suits_kernel and network(*planes_of(2, 4, 4)).shape == (2, 1, 4, 4)
+
+
+def test_provenance_names_the_kernel_only_where_it_runs():
+    cpu, reduced = torch.device("cpu"), SCALES["reduced"].meta_runs()
+    assert {run.backend(cpu) for run in authors_learner()} == {"kernel"}
+    assert {run.backend(cpu) for run in reduced} == {"torch"}
 
 
 def test_with_no_compiler_torch_takes_over(monkeypatch):
