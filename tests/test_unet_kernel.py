@@ -20,8 +20,8 @@ pytestmark = pytest.mark.skipif(not HAS_COMPILER, reason="there is no C compiler
 SMALL = Cnn(grid=24, down=(5, 3), up=(7, 6), first=3)
 
 
-def network_of(design, dimensions, seed=0):
-    with seeded(stream(seed)), torch.no_grad():
+def network_of(design, dimensions):
+    with seeded(stream(0)), torch.no_grad():
         network = UNet(design, 3, 1, dimensions)
         for each in network.parameters():
             each.add_(0.02 * torch.randn_like(each))

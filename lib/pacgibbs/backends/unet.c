@@ -1,7 +1,7 @@
 /* The small-data paper's U-Net, forward and backward, on one CPU core.
  *
  * As in kernel.c, each vector lane holds one task, so the code reads like scalar code for a single
- * image. After ReLU most values and gradients are zero in every lane, and those are skipped.
+ * image. After ReLU many values and gradients are zero in every lane, and those are skipped.
  *
  * Every layer joins a coarse map to a fine one of twice the size: coarse pixel x meets fine pixel
  * 2x - 2 + k through tap k. torch lays the filters out as [coarse channel][fine channel][k][k] in

@@ -85,14 +85,14 @@ class _UNet(torch.autograd.Function):
         # A plane that the tasks share is not copied for each.
         planes = [p if p[0].is_contiguous() else p.contiguous() for p in tensors[:inputs]]
         parameters = [each.contiguous() for each in tensors[inputs:]]
-        network = _described(planes[0].shape, _channels(planes, parameters), parameters)
+        ctx.kernel, ctx.channels = kernel, _channels(planes, parameters)
+        network = _described(planes[0].shape, ctx.channels, parameters)
         kernel.block_bytes.restype = kernel.blocks.restype = ctypes.c_int64
         memory = torch.empty(kernel.blocks(network), kernel.block_bytes(network), dtype=torch.uint8)
         image, steps = planes[0].new_empty(planes[0].shape), [each.stride(0) for each in planes]
         kernel.forward(
             network, _pointers(planes), _numbers(steps), _pointer(image), _pointer(memory)
         )
-        ctx.kernel, ctx.channels = kernel, _channels(planes, parameters)
         ctx.save_for_backward(memory, *parameters)
         return image
 

@@ -20,7 +20,7 @@ from pacgibbs.validation import one_of
 if TYPE_CHECKING:
     import torch
 
-# The authors' sizes take an hour or more a run, so they wait until the other paper has its seeds.
+# The authors' sizes are slow on a CPU, so they wait until the other paper has its seeds.
 _LATE = 5
 _LABELS = {"delta": DELTA, "usual_profile": "reduced"}
 
