@@ -27,6 +27,7 @@ from pacgibbs.files import OutOfTimeError
 from pacgibbs.progress import LONG_SECONDS, duration
 
 _POLL_SECONDS = 2  # how soon a worker that joins a cluster is given work
+_Results = Future[list[tuple[Record, Arrays]]]
 
 
 class RunsFailedError(RuntimeError):
@@ -80,33 +81,41 @@ def compute(
     todo = missing(sorted(runs, key=lambda run: (run.turn, run.rank)), store, with_arrays)
     if not todo or seconds <= 0:
         return Progress(0, len(todo))
-    from pacgibbs.campaign import worker  # planning must not wait for torch
-
     store.prepare()
     with ExitStack() as stack:
         lanes, queue, estimates = _lanes(stack, todo, device, jobs, scheduler, executor), [], []
         for lane in lanes:
-            workers, planned = lane.workers, []
-            if not workers.count():
-                print(f"Waiting for a worker to join {scheduler} ...", file=sys.stderr, flush=True)
-            for where, own in lane.runs.items():
-                kinds = list({type(run): None for run in own})
-                asked = workers.executor.submit(worker.rooms, kinds, where)
-                while not wait([asked], _POLL_SECONDS).done:
-                    if not workers.count() and time.monotonic() > deadline:
-                        return Progress(0, len(todo))
-                if asked.cancelled():
-                    raise ConnectionError(f"the Dask scheduler at {scheduler} has gone")
-                rooms = dict(zip(kinds, asked.result(), strict=True))
-                groups = planned_groups(own, max(workers.count(), 1), rooms)
-                queue += [_Job(group, where, workers) for group in groups]
-                planned += groups
-            estimates.append(rough_seconds(planned, workers.count(), lane.on_gpu))
+            if (planned := _planned(lane, scheduler, deadline)) is None:
+                return Progress(0, len(todo))
+            queue += planned
+            groups = [job.group for job in planned]
+            estimates.append(rough_seconds(groups, lane.workers.count(), lane.on_gpu))
         if progress and max(estimates) > LONG_SECONDS:
             _say_price(len(todo), max(estimates), seconds)
         position = {run.key: place for place, run in enumerate(todo)}
         queue.sort(key=lambda job: position[job.group[0].key])
         return _drive(queue, store, [lane.workers for lane in lanes], deadline, progress)
+
+
+def _planned(lane: _Lane, scheduler: str, deadline: float) -> list[_Job] | None:
+    """Its runs, in batches that a worker has room for. None if no worker came in time."""
+    from pacgibbs.campaign import worker  # planning must not wait for torch
+
+    workers, jobs = lane.workers, []
+    if not workers.count():
+        print(f"Waiting for a worker to join {scheduler} ...", file=sys.stderr, flush=True)
+    for device, runs in lane.runs.items():
+        kinds = list({type(run): None for run in runs})
+        asked = workers.executor.submit(worker.rooms, kinds, device)
+        while not wait([asked], _POLL_SECONDS).done:
+            if not workers.count() and time.monotonic() > deadline:
+                return None
+        if asked.cancelled():
+            raise ConnectionError(f"the Dask scheduler at {scheduler} has gone")
+        rooms = dict(zip(kinds, asked.result(), strict=True))
+        groups = planned_groups(runs, max(workers.count(), 1), rooms)
+        jobs += [_Job(group, device, workers) for group in groups]
+    return jobs
 
 
 def _lanes(
@@ -173,71 +182,82 @@ def _say_price(count: int, estimate: float, budget: float) -> None:
 def _drive(
     queue: list[_Job], store: Store, pools: Sequence[Workers], deadline: float, progress: bool
 ) -> Progress:
-    from pacgibbs.campaign.worker import execute
-
-    unfinished = {run.key for job in queue for run in job.group}
-    total = len(unfinished)
-    flying: dict[Future[list[tuple[Record, Arrays]]], _Job] = {}
-    failures: dict[Run, BaseException] = {}
-    paused = 0
-    # The bar counts cost and not runs, so that its estimate allows for runs of unequal length.
-    bar = tqdm(
-        total=sum(math.ceil(run.cost) for job in queue for run in job.group),
-        desc=f"0/{total} runs",
-        bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed} spent, about {remaining} left",
-        smoothing=0,
-        **({} if progress else {"disable": True}),
-    )
-    with bar:
+    campaign = _Campaign(queue, store, deadline, progress)
+    with campaign.bar:
         while True:
-            present, in_time = 0, time.monotonic() < deadline
-            for pool in pools:
-                present += (count := pool.count())
-                # One job waits even in an empty cluster, which is how an adaptive one knows to
-                # grow.
-                while in_time and sum(job.workers is pool for job in flying.values()) < max(
-                    count, 1
-                ):
-                    if (ready := _take_ready(queue, pool, unfinished)) is None:
-                        break
-                    given = ready.group, _inputs(ready.group, store), ready.device, False
-                    limits = store.checkpoint_folder(ready.group), deadline - time.monotonic()
-                    flying[pool.executor.submit(execute, *given, *limits)] = ready
-            if not flying or not (present or in_time):
-                break
-            done = wait(flying, _POLL_SECONDS, FIRST_COMPLETED).done
+            in_time, counts = time.monotonic() < deadline, [pool.count() for pool in pools]
+            for pool, count in zip(pools, counts, strict=True) if in_time else ():
+                # One job waits even in an empty cluster: that tells an adaptive one to grow.
+                campaign.fill(pool, max(count, 1))
+            if not campaign.flying or not (any(counts) or in_time):
+                return campaign.result()
+            done = wait(campaign.flying, _POLL_SECONDS, FIRST_COMPLETED).done
             # Results first: they are kept even if a failure beside them ends the campaign.
             for future in sorted(done, key=lambda each: _error(each) is not None):
-                job, error = flying.pop(future), _error(future)
-                group = job.group
-                if isinstance(error, BrokenExecutor):
-                    raise RunsFailedError(
-                        "A worker died, perhaps for lack of memory. Finished runs are kept: "
-                        "run again, with fewer JOBS if it recurs."
-                    ) from error
-                if isinstance(error, OutOfTimeError):
-                    paused += len(group)
-                elif error and len(group) > 1:  # halving finds a faulty run, or a batch that fits
-                    halves = group[: len(group) // 2], group[len(group) // 2 :]
-                    queue[:0] = [replace(job, group=half) for half in halves]
-                elif error:
-                    failures[group[0]] = error
-                else:
-                    _keep(group, future.result(), store)
-                    unfinished -= {run.key for run in group}
-                    bar.set_description_str(
-                        f"{total - len(unfinished)}/{total} runs", refresh=False
-                    )
-                    bar.update(sum(math.ceil(run.cost) for run in group))
-    if failures:
-        lines = (f"{run}\n  {type(error).__name__}: {error}" for run, error in failures.items())
-        failure = RunsFailedError("\n".join([f"{len(failures)} of {total} runs failed:", *lines]))
-        failure.errors = list(failures.values())
+                campaign.land(future)
+
+
+class _Campaign:
+    """The jobs that wait, those in flight, and what became of the rest."""
+
+    def __init__(self, queue: list[_Job], store: Store, deadline: float, progress: bool) -> None:
+        self.queue, self.store, self.deadline = queue, store, deadline
+        self.unfinished = {run.key for job in queue for run in job.group}
+        self.total, self.paused = len(self.unfinished), 0
+        self.flying: dict[_Results, _Job] = {}
+        self.failures: dict[Run, BaseException] = {}
+        # The bar counts cost and not runs, so that its estimate allows for runs of unequal length.
+        self.bar = tqdm(
+            total=sum(math.ceil(run.cost) for job in queue for run in job.group),
+            desc=f"0/{self.total} runs",
+            bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed} spent, about {remaining} left",
+            smoothing=0,
+            **({} if progress else {"disable": True}),
+        )
+
+    def fill(self, pool: Workers, places: int) -> None:
+        from pacgibbs.campaign.worker import execute
+
+        for _ in range(places - sum(job.workers is pool for job in self.flying.values())):
+            if (job := _take_ready(self.queue, pool, self.unfinished)) is None:
+                return
+            given = job.group, _inputs(job.group, self.store), job.device, False
+            limits = self.store.checkpoint_folder(job.group), self.deadline - time.monotonic()
+            self.flying[pool.executor.submit(execute, *given, *limits)] = job
+
+    def land(self, future: _Results) -> None:
+        job, error = self.flying.pop(future), _error(future)
+        group = job.group
+        if isinstance(error, BrokenExecutor):
+            raise RunsFailedError(
+                "A worker died, perhaps for lack of memory. Finished runs are kept: "
+                "run again, with fewer JOBS if it recurs."
+            ) from error
+        if isinstance(error, OutOfTimeError):
+            self.paused += len(group)
+        elif error and len(group) > 1:  # halving finds a faulty run, or a batch that fits
+            halves = group[: len(group) // 2], group[len(group) // 2 :]
+            self.queue[:0] = [replace(job, group=half) for half in halves]
+        elif error:
+            self.failures[group[0]] = error
+        else:
+            _keep(group, future.result(), self.store)
+            self.unfinished -= {run.key for run in group}
+            finished = self.total - len(self.unfinished)
+            self.bar.set_description_str(f"{finished}/{self.total} runs", refresh=False)
+            self.bar.update(sum(math.ceil(run.cost) for run in group))
+
+    def result(self) -> Progress:
+        if not self.failures:
+            return Progress(self.total - len(self.unfinished), len(self.unfinished), self.paused)
+        lines = (f"{run}\n  {type(why).__name__}: {why}" for run, why in self.failures.items())
+        heading = f"{len(self.failures)} of {self.total} runs failed:"
+        failure = RunsFailedError("\n".join([heading, *lines]))
+        failure.errors = list(self.failures.values())
         raise failure
-    return Progress(total - len(unfinished), len(unfinished), paused)
 
 
-def _error(future: Future[list[tuple[Record, Arrays]]]) -> BaseException | None:
+def _error(future: _Results) -> BaseException | None:
     return CancelledError("the cluster cancelled it") if future.cancelled() else future.exception()
 
 
