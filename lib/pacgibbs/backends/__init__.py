@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from pacgibbs.backends import proving, tensor
-from pacgibbs.backends.compiler import KernelUnavailableError, load_library
+from pacgibbs.backends.compiler import SlowPathWarning as SlowPathWarning
+from pacgibbs.backends.compiler import library_or_warning
 from pacgibbs.backends.fused import Fused
 from pacgibbs.backends.grouped import Grouped
 from pacgibbs.backends.kernel import Kernel
@@ -42,10 +43,6 @@ class Backend(Protocol):
         """
 
 
-class SlowPathWarning(UserWarning):
-    """A kernel could not be built, or is not to be trusted on this device."""
-
-
 def choose_backend(device: str = "auto") -> Backend:
     """The fastest back end on `device`, which is "auto", "cpu" or "cuda"."""
     chosen = choose_device(device)
@@ -54,12 +51,8 @@ def choose_backend(device: str = "auto") -> Backend:
 
 @cache
 def _cpu_backend() -> Backend:
-    try:
-        return Kernel(load_library())
-    except KernelUnavailableError as error:
-        message = f"{error}. Using grouped PyTorch, which is several times slower. "
-        warnings.warn(message + "Install GCC or Clang, or set CC.", SlowPathWarning, stacklevel=3)
-        return Grouped(torch.device("cpu"))
+    library = library_or_warning("kernel.c", "grouped PyTorch")
+    return Kernel(library) if library else Grouped(torch.device("cpu"))
 
 
 @cache

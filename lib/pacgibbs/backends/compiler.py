@@ -7,6 +7,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +21,10 @@ NATIVE = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-mar
 
 class KernelUnavailableError(RuntimeError):
     """The kernel cannot be built on this machine."""
+
+
+class SlowPathWarning(UserWarning):
+    """A kernel could not be built, or is not to be trusted on this device."""
 
 
 def _compile(*arguments: str) -> str:
@@ -62,3 +67,12 @@ def load_library(target: str = NATIVE, source: str = "kernel.c") -> ctypes.CDLL:
             return ctypes.CDLL(str(built))
         except OSError as error:
             raise KernelUnavailableError(f"the built kernel does not load: {error}") from error
+
+
+def library_or_warning(source: str, instead: str) -> ctypes.CDLL | None:
+    try:
+        return load_library(source=source)
+    except KernelUnavailableError as error:
+        message = f"{error}. Using {instead}, at a fraction of the speed. "
+        warnings.warn(message + "Install GCC or Clang, or set CC.", SlowPathWarning, stacklevel=4)
+        return None

@@ -75,7 +75,6 @@ typedef struct {
 INLINE int depth(const Layer *l) { return l->stride * CHANNELS; }
 INLINE int filter_count(const Layer *l) { return TAPS * depth(l) * CHANNELS; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
-INLINE int min(int a, int b) { return a < b ? a : b; }
 
 INLINE vec *inputs_at(Workspace *s, const Layer *l, int point, int y) {
     return s->inputs + l->inputs + (point * l->in + y) * depth(l) * 2;

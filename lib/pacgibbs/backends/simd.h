@@ -31,6 +31,8 @@ typedef int32_t bits __attribute__((vector_size(4 * LANES)));
 
 #define INLINE static inline __attribute__((always_inline))
 
+INLINE int min(int a, int b) { return a < b ? a : b; }
+
 #ifdef __clang__
 #define UNROLLED(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < (count); i++)
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)

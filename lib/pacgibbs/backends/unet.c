@@ -41,7 +41,6 @@ typedef struct {
     int source_step, target_step;
 } Link;
 
-INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int pixel(const Map *m, int y, int x) { return y * (m->width + BORDER) + x; }
 INLINE vec kept(vec value, bits keep) { return (vec)((bits)value & keep); }
 

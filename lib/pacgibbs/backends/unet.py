@@ -1,7 +1,6 @@
 """The small-data paper's U-Net on a CPU: a checked and differentiable wrapper around unet.c."""
 
 import ctypes
-import warnings
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
@@ -11,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from pacgibbs.backends import SlowPathWarning
-from pacgibbs.backends.compiler import KernelUnavailableError, load_library
+from pacgibbs.backends.compiler import library_or_warning
 
 Kernel = ctypes.CDLL
 _TAPS = 5
@@ -38,12 +36,7 @@ def kernel_for(like: Tensor) -> Kernel | None:
 
 @cache
 def _built() -> Kernel | None:
-    try:
-        return load_library(source="unet.c")
-    except KernelUnavailableError as error:
-        message = f"{error}. Using PyTorch's convolutions, which are several times slower. "
-        warnings.warn(message + "Install GCC or Clang, or set CC.", SlowPathWarning, stacklevel=3)
-        return None
+    return library_or_warning("unet.c", "PyTorch's convolutions")
 
 
 def run(kernel: Kernel, planes: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:

@@ -35,6 +35,15 @@ def _grid(design: Cnn) -> Tensor:
     return (torch.arange(design.grid) - (design.grid - 1) // 2) / design.points_per_unit
 
 
+def _suits_kernel(design: Cnn, outputs: int) -> bool:
+    return outputs == 1 and unet.has_room((*design.down, *design.up))
+
+
+def _outputs(design: Cnn) -> int:
+    """Of the 1D U-Net: a mean, and with an embedding also a scale and a position."""
+    return 2 + design.embedding if design.embedding else 1
+
+
 class UNet(nn.Module):
     """Stride-2 convolutions down and up, each level fed to its mirror."""
 
@@ -53,7 +62,7 @@ class UNet(nn.Module):
             transposed(a, b, 5, 2, 2, 1) for a, b in zip(joined, design.up, strict=True)
         )
         self.last = plain(design.up[-1], outputs, 1)
-        self.suits_kernel = outputs == 1 and unet.has_room((*design.down, *design.up))
+        self.suits_kernel = _suits_kernel(design, outputs)
         for name, parameter in self.named_parameters():
             if name.endswith("weight"):
                 nn.init.xavier_normal_(parameter)
@@ -90,11 +99,11 @@ def _density_and_labels(density: Tensor, labelled: Tensor) -> list[Tensor]:
 class GridProcess(nn.Module):
     """The part that both convolutional processes share: data → grid → 1D U-Net → features."""
 
-    def __init__(self, design: Cnn, outputs: int) -> None:
+    def __init__(self, design: Cnn) -> None:
         super().__init__()
         self.onto_grid = Bumps(_grid(design), 2 / design.points_per_unit)
         self.off_grid = Bumps(_grid(design), 2 / design.points_per_unit)
-        self.network = UNet(design, 2, outputs, dimensions=1)
+        self.network = UNet(design, 2, _outputs(design), dimensions=1)
         self.log_jitter = nn.Parameter(torch.tensor(math.log(0.1)))
         self.register_buffer("centres", _centres(design))
         self.register_buffer("identity", torch.eye(design.features))
@@ -116,7 +125,7 @@ class ImageProcess(GridProcess):
     """The paper's Gaussian neural process, whose covariance comes from a 2D U-Net."""
 
     def __init__(self, design: Cnn) -> None:
-        super().__init__(design, outputs=1)
+        super().__init__(design)
         self.onto_image = Bumps(_grid(design), 2 / design.points_per_unit)
         self.off_image = Bumps(_grid(design), 2 / design.points_per_unit)
         self.image_network = UNet(design, 3, 1, dimensions=2)
@@ -136,7 +145,7 @@ class KernelProcess(GridProcess):
     """A cheaper process: S_ij = v_i v_j exp(−‖g_i − g_j‖²/2), with v and g from the 1D U-Net."""
 
     def __init__(self, design: Cnn) -> None:
-        super().__init__(design, outputs=2 + design.embedding)
+        super().__init__(design)
         self.stretch = nn.Parameter(torch.tensor(1.5))
         with torch.no_grad():
             self.network.last.weight.mul_(0.1)
@@ -207,7 +216,7 @@ def process(design: Cnn | Mlp) -> nn.Module:
 
 
 def uses_kernel(design: Cnn | Mlp, device: torch.device) -> bool:
-    if isinstance(design, Mlp) or design.embedding or not unet.has_room(design.down + design.up):
+    if isinstance(design, Mlp) or not _suits_kernel(design, _outputs(design)):
         return False
     return unet.kernel_for(torch.empty(0, device=device)) is not None
 
