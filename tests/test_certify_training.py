@@ -16,6 +16,7 @@ from pacgibbs import (
     CertificateWarning,
     PaperNetwork,
     SamplingError,
+    certify_annealed,
     certify_gaussian,
     certify_gibbs,
     certify_holdout,
@@ -279,3 +280,15 @@ def test_it_warns_of_chains_that_stay_put_or_disagree_and_not_of_good_ones():
 def test_bad_arguments_are_refused(certify, change, message):
     with pytest.raises(ValueError, match=message):
         certify(**{"factory": linear, "data": (X, Y), **change})
+
+
+@pytest.mark.parametrize(
+    "certify",
+    [gaussian, sgld, partial(certify_annealed, steps=100, device="cpu")],
+    ids=["gaussian", "gibbs", "annealed"],
+)
+def test_a_warning_names_the_callers_line(certify):
+    noise = torch.randint(3, (len(X),), generator=stream("noise"))
+    with pytest.warns(CertificateWarning) as caught:
+        certify(linear, (X, noise), progress=False)
+    assert {each.filename for each in caught if each.category is CertificateWarning} == {__file__}

@@ -2,6 +2,7 @@
 
 import hashlib
 import html
+import inspect
 import json
 import math
 import os
@@ -37,6 +38,14 @@ _WEIGHTS_ONLY = "compares weights only, so it cannot notice other code or plain 
 
 class CertificateWarning(UserWarning):
     """The certificate was issued, but there is a reason to look closer."""
+
+
+def warn_caller(sentence: str) -> None:
+    """Name the line that called the library. Python shows a sentence once for each line."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "pacgibbs":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(sentence, CertificateWarning, stacklevel=level)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -257,8 +266,7 @@ class Certificate:
 
     def _warn_if_weights_only(self) -> None:
         if not self._behaviour:
-            message = f"This certificate has no probes, as in format 1. It {_WEIGHTS_ONLY}."
-            warnings.warn(message, CertificateWarning, stacklevel=3)
+            warn_caller(f"This certificate has no probes, as in format 1. It {_WEIGHTS_ONLY}.")
 
     def _summary(self) -> tuple[str, dict[str, str]]:
         bound = explanation.rounded_up(self.bound)

@@ -1,13 +1,12 @@
 """From a scored model and its bound to a Certificate."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from pacgibbs.certificates import arithmetic, explanation
-from pacgibbs.certificates.certificate import Certificate, CertificateWarning
+from pacgibbs.certificates.certificate import Certificate, warn_caller
 from pacgibbs.certificates.checks import Scored
 from pacgibbs.certificates.provenance import provenance_of
 from pacgibbs.intake.digest import name_of
@@ -49,7 +48,7 @@ def issue(
         observed["learned_nothing"], cautions = True, [*cautions, explanation.LEARNED_NOTHING]
     said = (*scored.doubts, *scored.warnings, *cautions)
     for sentence in said:
-        warnings.warn(sentence, CertificateWarning, stacklevel=4 if problem else 3)
+        warn_caller(sentence)
     rows = (problem.sample, len(problem.examples.labels)) if problem else (None, count.n)
     inner = model.model if settings.get("standardise") else model
     return Certificate(

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ import pandas as pd
 
 from pacgibbs import campaign
 from pacgibbs.arguments import explained
-from pacgibbs.certificates.certificate import CertificateWarning
+from pacgibbs.certificates.certificate import warn_caller
 from pacgibbs.certificates.training import default_epochs
 from pacgibbs.experiments.study import seconds
 from pacgibbs.files import cache_folder
@@ -191,7 +190,6 @@ def _warn(table: pd.DataFrame) -> None:
         example = ", such as this" * (len(set(alike)) > 1)
         where = f"In {len(alike)} of {len(table)} rows{example}: "
         shared = len(alike) == len(table) and not example
-        warnings.warn(where * (not shared) + alike[0], CertificateWarning, stacklevel=3)
+        warn_caller(where * (not shared) + alike[0])
     if len(kinds) > _MOST_WARNINGS:
-        more = f"There are {len(kinds) - _MOST_WARNINGS} more warnings, in the table."
-        warnings.warn(more, CertificateWarning, stacklevel=3)
+        warn_caller(f"There are {len(kinds) - _MOST_WARNINGS} more warnings, in the table.")
