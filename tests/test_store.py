@@ -1,10 +1,13 @@
+import itertools
 import json
+import zipfile
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 
 from pacgibbs.campaign.store import DamagedRecordWarning, Record
+from pacgibbs.files import read_arrays, write_arrays
 from pacgibbs.data import Data
 from pacgibbs.experiments.runs import ZOO_SHARES, ChainRun, zoo
 from pacgibbs.files import NewerFormatError
@@ -125,6 +128,32 @@ def test_saved_weights_round_trip_and_pickles_are_not_loaded(store):
     assert store.read_weights(RUN)["weights"].tolist() == [0, 1, 2]
     np.savez(store.weights_path(RUN), format=1, weights=np.array([{"a": 1}]))
     with pytest.warns(DamagedRecordWarning, match="allow_pickle"):
+        assert store.read_weights(RUN) is None
+
+
+def test_no_damaged_byte_gives_other_arrays_or_another_error(tmp_path):
+    write_arrays(path := tmp_path / "arrays.npz", {"weights": np.arange(3000.0)}, 1)
+    whole, refused = path.read_bytes(), 0
+    for place, byte in itertools.product([*range(200), *range(-400, 0)], b"\x00\x01\x0e,"):
+        (damaged := bytearray(whole))[place] = byte
+        path.write_bytes(damaged)
+        try:
+            found = read_arrays(path, 1)
+        except ValueError:
+            refused += 1
+        else:
+            assert np.array_equal(found["weights"], np.arange(3000.0))
+    assert refused > 1000
+
+
+def test_weights_whose_header_is_padded_with_zeros_are_damaged(store):
+    store.write_weights(RUN, {"weights": np.arange(3.0)})
+    with zipfile.ZipFile(store.weights_path(RUN)) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(store.weights_path(RUN), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content.replace(b"  ", b"\0\0"))
+    with pytest.warns(DamagedRecordWarning, match=RUN.key):
         assert store.read_weights(RUN) is None
 
 

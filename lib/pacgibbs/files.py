@@ -3,7 +3,6 @@
 import io
 import os
 import uuid
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,8 @@ def write_arrays(path: Path, arrays: Arrays, version: int) -> None:
     if pickled := [name for name, each in arrays.items() if np.asarray(each).dtype.hasobject]:
         raise ValueError(f"a run's arrays must be plain, but {pickled[0]!r} holds objects")
     buffer = io.BytesIO()
-    np.savez(buffer, format=version, **arrays)  # type: ignore[arg-type]
+    # The version goes last, so that a list of contents that is cut short lacks it.
+    np.savez(buffer, **arrays, format=version)  # type: ignore[arg-type]
     write_atomically(path, buffer.getvalue())
 
 
@@ -48,9 +48,14 @@ def read_arrays(path: Path, newest: int) -> Arrays:
     with path.open("rb") as file:
         try:
             with np.load(file, allow_pickle=False) as archive:
+                # numpy stops where a header tells it to, which may be short of the checksum.
+                if damaged := archive.zip.testzip():
+                    raise ValueError(f"{damaged} fails its checksum")
                 arrays = dict(archive)
             version = int(arrays.pop("format"))
-        except (OSError, EOFError, KeyError, NotImplementedError, zipfile.BadZipFile) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile and numpy's parser raise a dozen kinds
             raise ValueError(str(error)) from error
     require_format(path, version, newest)
     return arrays

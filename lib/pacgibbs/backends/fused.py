@@ -37,13 +37,14 @@ def compiled(architecture: str, source: Path = SOURCE) -> tuple[bytes, str]:
     try:
         options = [f"--gpu-architecture={architecture}".encode(), b"--ptxas-options=-v"]
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = b" " * _result(nvrtc.nvrtcGetProgramLogSize(program))
+        # NVRTC writes into these. Python shares bytes of length 1, which an empty log has.
+        log = bytearray(_result(nvrtc.nvrtcGetProgramLogSize(program)))
         _result(nvrtc.nvrtcGetProgramLog(program, log))
         if failed:
             raise KernelUnavailableError(f"NVRTC failed: {log.decode().strip()[-300:]}")
-        binary = b" " * _result(nvrtc.nvrtcGetCUBINSize(program))
+        binary = bytearray(_result(nvrtc.nvrtcGetCUBINSize(program)))
         _result(nvrtc.nvrtcGetCUBIN(program, binary))
-        return binary, log.decode()
+        return bytes(binary), log.decode()
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
