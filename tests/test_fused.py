@@ -52,6 +52,22 @@ def test_the_kernel_compiles_with_no_spills_and_fits_a_t4(architecture):
     assert f"== {fused.SHARED_BYTES}," in fused.SOURCE.read_text()  # the source's own assertion
 
 
+def test_an_empty_compiler_log_leaves_pythons_own_bytes_alone(tmp_path):
+    pytest.importorskip("cuda.bindings")
+    (source := tmp_path / "empty.cu").write_text("")
+    program = f"""
+from pathlib import Path
+from pacgibbs.backends import fused
+nvrtc = fused.bindings()[1]
+compile = nvrtc.nvrtcCompileProgram
+nvrtc.nvrtcCompileProgram = lambda program, _, options: compile(program, 1, options[:1])  # quietly
+assert len(fused.compiled("sm_90", Path({str(source)!r}))[1]) == 1
+assert [bytes([byte])[0] for byte in range(256)] == [*range(256)]
+assert [chr(byte).encode()[0] for byte in range(128)] == [*range(128)]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_the_stand_in_has_the_real_drivers_calls():
     real = pytest.importorskip("cuda.bindings.driver")
     assert all(hasattr(real, name) for name in vars(Driver) if name.lower().startswith("cu"))
@@ -131,6 +147,8 @@ def test_counted_numbers_are_splitmix_and_are_normal_uniform_and_independent():
     steps = torch.stack([next(noises) for _ in range(10)])
     assert stats.kstest(steps.flatten(), "norm").pvalue > 0.01
     assert (steps.flatten(0, 1).corrcoef() - torch.eye(30)).abs().max() < 0.06
+    halves = steps.view(-1, 2).T  # of one hash
+    assert max(abs(each.corrcoef()[0, 1]) for each in (halves, halves.abs())) < 0.012
     assert torch.equal(next(CountedStreams(keys[2:]).normals(steps[0, :1], [True])), steps[0, 2:])
     assert (
         stats.chisquare(CountedStreams(keys).integers(7, 3000).flatten().bincount()).pvalue > 0.01

@@ -179,7 +179,7 @@ def estimated_hours(runs: Sequence[Any], result: dict[str, Any]) -> dict[str, fl
     return {**hours, "all": hours.total()}
 
 
-def main(chains: Sequence[int] = CHAINS, steps: int = 20, output: Path = ROOT / "build") -> None:
+def main(chains: Sequence[int] = CHAINS, steps: int = 100, output: Path = ROOT / "build") -> None:
     began = time.monotonic()
     try:
         choose_device("cuda")
@@ -202,7 +202,7 @@ def main(chains: Sequence[int] = CHAINS, steps: int = 20, output: Path = ROOT / 
         "tests": run_tests,
         "runs": run_every_kind,
         "certificates": certify,
-        "loops": partial(time_loops, 5 * steps),
+        "loops": partial(time_loops, steps),
         "ms_per_step": partial(time_steps, chains, steps, began + LAST_TIMING),
     }
     for name, stage in stages.items():

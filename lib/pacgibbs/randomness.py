@@ -77,23 +77,28 @@ class CountedStreams:
     def normals(self, like: Tensor, wanted: Sequence[bool]) -> Iterator[Tensor]:
         """A row that wants none multiplies its noise by 0 anyway."""
         size, zero = like.shape[1], torch.zeros_like(like)
+        hashes = self._AHEAD // 2 * size  # each gives two numbers, since hashing is the main cost
         while True:
             if not any(wanted):
-                self._used += self._AHEAD * size
+                self._used += hashes
                 yield from [zero] * self._AHEAD
                 continue
-            # The top 24 bits, as an odd multiple of 2^-24 in (−1, 1): exact in float32.
-            uniform = (self._bits(self._AHEAD * size) >> 39).bitwise_or_(1).to(like.dtype)
+            # A half's top 24 bits, as an odd multiple of 2^-24 in (−1, 1): exact in float32.
+            uniform = (self._bits(hashes).view(torch.int32) >> 7).bitwise_or_(1).to(like.dtype)
             yield from uniform.mul_(2**-24).erfinv_().mul_(2**0.5).split(size, 1)
 
     def _bits(self, count: int) -> Tensor:
         counter = torch.arange(self._used, self._used + count, device=self._keys.device)
         self._used += count
         bits = self._keys + counter * _signed(0x9E3779B97F4A7C15)
-        for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-            bits ^= (bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)
-            bits *= _signed(multiplier)
-        return bits
+        for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            _xor_shift(bits, shift).mul_(_signed(multiplier))
+        return _xor_shift(bits, 31)
+
+
+def _xor_shift(bits: Tensor, shift: int) -> Tensor:
+    """In place. The mask takes off the sign bits that torch's shift brings in."""
+    return bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (64 - shift) - 1))
 
 
 def _signed(value: int) -> int:
