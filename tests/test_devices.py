@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pacgibbs import backends, campaign, measures, network
+from pacgibbs import backends, campaign, certify_gaussian, evaluate, measures, network
 from pacgibbs.backends.grouped import Grouped
 from pacgibbs.campaign import executors
 from pacgibbs.experiments import grids
@@ -22,7 +23,7 @@ from pacgibbs.small_data.learner import Learner, meta_train
 from pacgibbs.small_data.settings import OBJECTIVES, Cnn, Mlp
 from pacgibbs.small_data.tasks import draw_tasks
 from pacgibbs.task import Task
-from tests.conftest import DEVICES, TINY, compute_here
+from tests.conftest import DEVICES, TINY, blobs, compute_here
 
 
 class Waits(TorchDispatchMode):
@@ -117,3 +118,26 @@ def test_every_kind_of_run_works_on_the_batched_path(device, store, monkeypatch)
     for run in campaign.with_needs(runs):
         record = store.read(run)
         assert not record.measurements["diverged"] and record.provenance["backend"] != "kernel"
+
+
+def parallel(module):
+    """As DataParallel is made where there is a GPU."""
+    wrapped = nn.DataParallel(module)
+    wrapped.device_ids, wrapped.src_device_obj = [0], torch.device("cuda", 0)
+    return wrapped
+
+
+@pytest.mark.filterwarnings("ignore::pacgibbs.CertificateWarning")
+@pytest.mark.parametrize("device", DEVICES)
+def test_data_parallel_trains_and_is_measured_like_what_it_wraps(device):
+    data, usual = blobs(100, 3), {"device": device, "progress": False}
+    plain, wrapped = (
+        certify_gaussian(factory, data, epochs=2, posterior_steps=2, **usual)
+        for factory in (lambda: nn.Linear(4, 3), lambda: parallel(nn.Linear(4, 3)))
+    )
+    assert wrapped.rigorous and wrapped.bound == pytest.approx(plain.bound)
+    norm = float(nn.utils.parameters_to_vector(plain.model.parameters()).detach().norm())
+    measured = evaluate(
+        parallel(plain.model), data, measures={"norm": lambda h: h.weights.norm()}, **usual
+    )
+    assert measured.norm.item() == pytest.approx(norm)

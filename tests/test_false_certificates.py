@@ -164,6 +164,13 @@ def parametrised(layer):
     return parametrize.register_parametrization(layer, "weight", nn.Softsign())
 
 
+def parallel_on_cpu(layer):
+    """With a GPU it would move there, away from the other parts. test_devices.py has that case."""
+    module = nn.DataParallel(layer).cpu()
+    module.device_ids = []
+    return module
+
+
 PARTS = {
     "plain": lambda layer: layer,
     "two names": lambda layer: holding(run=nn.Sequential(layer), again=layer),
@@ -178,7 +185,7 @@ PARTS = {
     "weight norm": nn.utils.weight_norm,
     "compiled": lambda layer: torch.compile(layer, backend="eager"),
     "compiled forward": lambda a: holding(a=a, run=torch.compile(a.forward, backend="eager")),
-    "data parallel": nn.DataParallel,
+    "data parallel": parallel_on_cpu,
     "scripted": torch.jit.script,
     "traced": lambda layer: torch.jit.trace(layer, NEW),
 }

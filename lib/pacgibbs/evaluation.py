@@ -13,7 +13,7 @@ from pacgibbs.arguments import explained
 from pacgibbs.devices import choose_device, exact_float32
 from pacgibbs.intake import returned, rows
 from pacgibbs.intake.calling import as_matrix, ends_in_sigmoid, find_call
-from pacgibbs.intake.copying import evaluated_copy, private_copy
+from pacgibbs.intake.copying import copy_on, private_copy
 from pacgibbs.intake.digest import name_of
 from pacgibbs.intake.examples import Examples, gathered
 from pacgibbs.intake.fresh import Fresh
@@ -165,7 +165,7 @@ def _task(
     loss: Loss | None,
     device: torch.device,
 ) -> Task:
-    module, few = evaluated_copy(trained).to(device), rows.some(examples.inputs, 8)
+    module, few = copy_on(trained, device), rows.some(examples.inputs, 8)
     if not any(each.requires_grad for each in module.parameters()):  # frozen for inference
         module.requires_grad_(True)
     if not any(True for _ in module.parameters()):

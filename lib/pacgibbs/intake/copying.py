@@ -45,6 +45,16 @@ def evaluated_copy(model: Copied) -> Copied:
     return copied
 
 
+def copy_on(model: nn.Module, device: torch.device | str) -> nn.Module:
+    """An evaluated copy that runs on this device alone."""
+    copied, modules = _copy(model, {})
+    evaluate_all(modules)
+    for module in modules:
+        if isinstance(module, nn.DataParallel):
+            module.device_ids = []  # as where there is no GPU: it just calls what it wraps
+    return copied.to(device)
+
+
 def evaluate_all(modules: Sequence[nn.Module]) -> None:
     inner = {id(child) for module in modules for child in module.children()}
     for module in (each for each in modules if id(each) not in inner):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pacgibbs.intake import rows
 from pacgibbs.intake.calling import Call, as_matrix, ends_in_sigmoid, find_call
 from pacgibbs.intake.copying import (
-    evaluated_copy,
+    copy_on,
     overrides_modes,
     private_copy,
     registered,
@@ -81,7 +81,7 @@ def build(factory: Factory, inputs: Inputs, independent_weights: bool, standardi
             raise ValueError(f"model must be a torch.nn.Module, not a {type(supplied).__name__}")
         if not any(parameter.requires_grad for parameter in supplied.parameters()):
             raise ValueError("the model has no parameter that requires a gradient")
-        module = evaluated_copy(supplied).cpu()
+        module = copy_on(supplied, "cpu")
         if standardise:
             if not isinstance(inputs, Tensor) or inputs.ndim != 2:
                 raise ValueError("standardise needs the inputs to be one dense table of numbers")
