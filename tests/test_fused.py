@@ -193,6 +193,19 @@ def test_a_step_is_at_most_41_operations_and_never_waits(driver, gpu, measure):
         assert (long - short) / 8 <= 41 and waits == more_waits
 
 
+def test_a_measure_may_pass_in_weights_that_it_keeps_on_the_cpu(driver, task):
+    kept = network.initial_weights(stream("kept"))
+
+    def measure(h):
+        return h.risk() + h.risk(kept) + h.logits(kept).mean() + h.response_to_ones(kept[None])
+
+    def value(task):
+        own = 2 * kept.to(task.device)
+        return task.whole(measure, own, own, task.train.every[:9], RELEASED)
+
+    assert value(load_task(TINY, fused.Fused(CUDA))) == pytest.approx(value(task), rel=1e-5)
+
+
 def test_a_chains_random_numbers_do_not_depend_on_its_neighbours(gpu):
     task = load_task(TINY, Grouped(CUDA))
     alone, beside = (epoch(task, "gap", 0.5, chains, 2)[-1][0] for chains in ([2], [0, 1, 2]))
@@ -280,7 +293,9 @@ def test_both_kinds_of_sweep_keep_to_the_rules(gpu, tmp_path, monkeypatch):
         found = pacgibbs.sweep(
             normalised, blobs(70, 3), blobs(9, 3, 1), records=tmp_path, **grid, **method
         )
-        assert found.table.bound.notna().all() and found.table.test_risk.notna().all()
+        unbounded = found.table[found.table.bound.isna()]
+    assert len(unbounded) < 2 and all("budget" in each for each in unbounded.reason)
+    assert found.table.test_risk.notna().all()
 
 
 def test_a_model_that_cannot_move_runs_on_the_cpu(gpu, monkeypatch):

@@ -251,7 +251,7 @@ class Task:
             raise ValueError(
                 f"weights must be like h.weights, of shape {tuple(like.shape)}, or like h.layers"
             )
-        return given.reshape(like.shape)
+        return given.reshape(like.shape).to(like.device)
 
     def _hypotheses(
         self,
@@ -284,7 +284,7 @@ class Task:
 
         return Hypotheses(
             *(weights, reference, model.layer_sizes(protocol.splits_biases), risk_of, test_risk),
-            response_to_ones=lambda values: model.response_to_ones(values, x),
+            response_to_ones=lambda values: model.response_to_ones(values.to(weights.device), x),
             logits=logits_of,
             _layers=lambda: layers or model.layers(_only(weights)),
             _inputs=lambda: model.inputs(x, _only(index)),
