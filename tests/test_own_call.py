@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -268,6 +268,8 @@ NAMES = {
     st.sampled_from([None, 0, 1]),
     st.booleans(),
 )
+@example("module", "batches", "words", None, True)
+@example("codes", "arrays", "tens", 0, False)
 def test_any_predictor_data_and_labels_give_the_right_count_or_no_guarantee(
     predictor, form, naming, absent, declared
 ):

@@ -125,6 +125,8 @@ class Classes:
         )
         if not isinstance(strange[0], str):
             others += [{each: each + shift for each in predicted} for shift in (-1, 1)]
+        if strange == predicted:  # it is never right, so try each one's commonest label
+            others.append(dict(pair for pair, _ in reversed(self._pairs.most_common())))
         right = sum(n for (guess, label), n in self._pairs.items() if guess == label)
         for other in others:
             if sum(n for (guess, label), n in self._pairs.items() if other[guess] == label) > right:

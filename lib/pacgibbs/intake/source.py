@@ -151,7 +151,8 @@ def _is_batches(data: Any) -> bool:
     with suppress(ValueError):
         x, y = _parted(first)
         shape = _shape(rows.columns(x)[0])
-        return hasattr(y, "shape") and len(shape) > 1 and y.shape[:1] == shape[:1]
+        words = isinstance(y, list | tuple) and all(isinstance(each, str) for each in y)
+        return (hasattr(y, "shape") or words) and len(shape) > 1 and _shape(y)[:1] == shape[:1]
     return False
 
 
