@@ -207,6 +207,7 @@ def test_a_chain_is_replayed_to_its_network(store, task):
 
 
 def test_the_engine_imports_neither_paper():
+    pytest.importorskip("distributed")
     program = (
         "import sys; from pacgibbs.campaign import cluster, executors, worker; "
         "print(*sorted({m.split('.')[1] for m in sys.modules if m.startswith('pacgibbs.')}))"

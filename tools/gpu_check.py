@@ -5,6 +5,7 @@ It needs only torch and pacgibbs's other dependencies: python tools/gpu_check.py
 
 import importlib.util
 import json
+import math
 import os
 import subprocess
 import sys
@@ -109,8 +110,9 @@ def time_steps(chains: Sequence[int], steps: int, deadline: float) -> dict[str, 
 
     exact = choose_backend("cuda")
     backends = {each.name: each for each in (rough_backend(exact), exact, Grouped(device))}
+    lengths = dict.fromkeys(backends, steps) | {"grouped": math.ceil(steps / 20)}  # it is slow
     table = {
-        name: {n: milliseconds(partial(bench.ours, backend, n, steps), n) for n in chains}
+        name: {n: milliseconds(partial(bench.ours, backend, n, lengths[name]), n) for n in chains}
         for name, backend in backends.items()
     }
     loops = {"plain": bench.plain_pytorch}
@@ -210,6 +212,9 @@ def main(chains: Sequence[int] = CHAINS, steps: int = 100, output: Path = ROOT /
             result[name] = stage()
         except Exception as error:  # the other stages still have something to say
             failures.append(f"{name}: {type(error).__name__}: {error}")
+        print(
+            f"{time.monotonic() - began:4.0f} s  {name}: {result.get(name, 'failed')}", flush=True
+        )
     if table := result.get("ms_per_step"):
         own = table[rough.name]
         rates = {n: n * bench.FLOP_PER_STEP / ms / 1e9 for n, ms in own.items() if ms}

@@ -9,8 +9,8 @@ from pacgibbs.campaign.store import Store
 
 Group = tuple[Run, ...]
 _WIDE = 32
-# Arithmetic, and not measurements: a launch, and a unit of cost at 11 TFLOP/s.
-_GPU_STEP_SECONDS, _GPU_COST_SECONDS = 3e-4, 3e-5
+# On an H100: the least that a step takes, and a unit of cost in float32.
+_GPU_STEP_SECONDS, _GPU_COST_SECONDS = 7e-4, 2e-5
 
 
 def with_needs(runs: Iterable[Run]) -> list[Run]:
