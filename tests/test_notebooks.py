@@ -172,7 +172,7 @@ def test_the_readmes_numbers_are_those_of_the_figures():
     ):
         where = f"m=60000, network={network!r}, method={method!r}"
         quoted += [f"plotted('certificates', dataset={name!r}, {where}):.3f" for name in DATASETS]
-    where = "learner='CNN', post_hoc='yes', N=30, quantity='bound'"
+    where = "learner=\"authors' CNN\", post_hoc='yes', N=30, quantity='bound'"
     for method in ("catoni", "chernoff", "binomial_tail"):
         quoted.append(f"plotted('small_data_meta', 'mean', method={method!r}, {where}).min():.3f")
     assert quotes.stale((ROOT / "README.md").read_text("utf-8"), quoted, {}) == []
@@ -274,12 +274,13 @@ def test_the_small_data_bounds_reach_their_targets():
 def test_the_authors_learner_joins_the_main_figure_once_it_has_records(
     tmp_path, monkeypatch, drawing_here
 ):
-    stand_ins = [run for run in small_data_runs.SCALES["reduced"].meta_runs() if run.turn == 0][:2]
+    first = [run for run in small_data_runs.SCALES["reduced"].meta_runs() if run.turn == 0]
+    stand_ins = [next(run for run in first if run.objective == o) for o in ("catoni", "test_set")]
     monkeypatch.setattr(small_data_runs, "authors_learner", lambda: stand_ins)
     figures.main("authors_learner", f"output={tmp_path}")
     rows = pd.read_csv(tmp_path / "small_data_meta.csv").set_index("learner")
     assert (
-        len(rows.loc["authors' CNN"].merge(rows.loc["CNN"])) == len(rows.loc["authors' CNN"]) == 8
+        len(rows.loc["authors' CNN"].merge(rows.loc["CNN"])) == len(rows.loc["authors' CNN"]) == 12
     )
 
 

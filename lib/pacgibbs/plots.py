@@ -108,17 +108,31 @@ def curves(
     axes.set(ylim=(0, 1.03), xticks=ticks)
 
 
-def errors(axes: Axes, ours: pd.DataFrame, published: pd.DataFrame, series: int) -> None:
-    """Means ± 2 standard errors against the proportion, with the published means as dashes."""
+def errors(
+    axes: Axes,
+    ours: pd.DataFrame,
+    published: pd.DataFrame,
+    series: int,
+    hollow: pd.DataFrame | None = None,
+) -> None:
+    """Means ± 2 standard errors against the proportion, with the published means as dashes.
+
+    The means in `hollow` are drawn just to the right, for comparison.
+    """
     colour, shift = COLOURS[series], 0.04 * (series % 3 - 1)  # the shift keeps equal values apart
     style: dict[str, Any] = {"color": colour, "marker": MARKERS[series], "elinewidth": 0.7}
     axes.errorbar(ours.proportion + shift, ours["mean"], 2 * ours.standard_error, lw=0.9, **style)
     axes.plot(published.proportion + shift, published["mean"], "_", color=colour, ms=9, mew=0.8)
+    if hollow is not None:
+        beside = hollow.proportion + shift + 0.016
+        axes.plot(beside, hollow["mean"], MARKERS[series], color=colour, mfc="none", mew=0.6)
 
 
-def errors_legend(figure: Figure, series: Sequence[str]) -> None:
+def errors_legend(figure: Figure, series: Sequence[str], hollow: str = "") -> None:
     dash = Line2D([], [], color=GREY, marker="_", markersize=9, linestyle="", label="published")
-    figure.legend(handles=[*series_entries(series), dash], loc="outside upper center", ncols=4)
+    ring = Line2D([], [], color=GREY, marker="o", mfc="none", mew=0.6, linestyle="", label=hollow)
+    handles = [*series_entries(series), dash, *[ring] * bool(hollow)]
+    figure.legend(handles=handles, loc="outside upper center", ncols=4)
 
 
 def series_entries(series: Sequence[str]) -> list[Line2D]:
