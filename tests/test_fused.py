@@ -289,13 +289,16 @@ def test_both_kinds_of_sweep_keep_to_the_rules(gpu, tmp_path, monkeypatch):
 
     monkeypatch.setattr("pacgibbs.campaign.scheduling.local_workers", here)
     grid = {"measures": ["risk", "margin"], "alphas": [50], "seeds": 2, "device": "cuda"}
-    for method in ({"epochs": 1}, {"method": "annealed", "steps": 5}):
-        found = pacgibbs.sweep(
+    sgld, annealed = (
+        pacgibbs.sweep(
             normalised, blobs(70, 3), blobs(9, 3, 1), records=tmp_path, **grid, **method
-        )
-        unbounded = found.table[found.table.bound.isna()]
-    assert len(unbounded) < 2 and all("budget" in each for each in unbounded.reason)
-    assert found.table.test_risk.notna().all()
+        ).table
+        for method in ({"epochs": 1}, {"method": "annealed", "steps": 5})
+    )
+    assert annealed.bound.notna().all()
+    reasons = sgld.reason[sgld.bound.isna()]  # so short a chain may end with a negative budget
+    assert len(reasons) < 2 and all("budget" in each for each in reasons)
+    assert sgld.test_risk.notna().all() and annealed.test_risk.notna().all()
 
 
 def test_a_model_that_cannot_move_runs_on_the_cpu(gpu, monkeypatch):
