@@ -3,6 +3,7 @@
 import io
 import os
 import uuid
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +48,12 @@ def read_arrays(path: Path, newest: int) -> Arrays:
     """What `write_arrays` wrote. Damage of any kind is a ValueError."""
     with path.open("rb") as file:
         try:
-            with np.load(file, allow_pickle=False) as archive:
-                # numpy stops where a header tells it to, which may be short of the checksum.
-                if damaged := archive.zip.testzip():
-                    raise ValueError(f"{damaged} fails its checksum")
-                arrays = dict(archive)
+            arrays = {}
+            with zipfile.ZipFile(file) as archive:
+                for name in archive.namelist():
+                    # Read whole: numpy stops where a header says, maybe short of the checksum.
+                    member = io.BytesIO(archive.read(name))
+                    arrays[name.removesuffix(".npy")] = np.load(member, allow_pickle=False)
             version = int(arrays.pop("format"))
         except MemoryError:
             raise
