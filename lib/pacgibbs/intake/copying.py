@@ -47,9 +47,8 @@ def evaluated_copy(model: Copied) -> Copied:
 
 def copy_on(model: nn.Module, device: torch.device | str) -> nn.Module:
     """An evaluated copy that runs on this device alone."""
-    copied, modules = _copy(model, {})
-    evaluate_all(modules)
-    for module in modules:
+    copied = evaluated_copy(model)
+    for module in copied.modules():
         if isinstance(module, nn.DataParallel):
             module.device_ids = []  # as where there is no GPU: it just calls what it wraps
     return copied.to(device)
