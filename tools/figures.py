@@ -20,7 +20,7 @@ from pacgibbs.campaign.run import Run
 from pacgibbs.campaign.scheduling import Progress, RunsFailedError
 from pacgibbs.data import DATASETS, Data, load
 from pacgibbs.data.formats import DataError
-from pacgibbs.experiments import small_data_runs
+from pacgibbs.experiments import grids, small_data_runs
 from pacgibbs.experiments.parameters import require_declared
 from pacgibbs.experiments.study import PARAMETERS, VARIATIONS, Study, stem
 from pacgibbs.files import NewerFormatError
@@ -57,17 +57,22 @@ def first_paper(study: Study, notebooks: Sequence[Notebook]) -> None:
 
 
 def first_papers_runs(study: Study) -> list[Run]:
-    """Figures 2 to 11 under one protocol, with the largest zoo alone."""
-    largest = max(study.scale.zoo_sizes)
+    """Figures 2 to 11 under one protocol, with the largest zoo alone.
+
+    The zoo's weights are not kept in git, so all else that reads them is computed too.
+    """
+    scale = study.scale
+    largest = max(scale.zoo_sizes)
 
     def wanted(run: Any) -> bool:
         predictor = getattr(run, "predictor", None) or run
-        in_main_figures = run.kind in ("chain", "sgd", "zoo")
         zoo_size = getattr(predictor, "zoo_size", largest)
-        return in_main_figures and run.protocol == study.protocol and zoo_size == largest
+        return predictor.protocol == study.protocol and zoo_size == largest
 
-    numbered = [each for each in all_notebooks() if each.is_numbered]
-    return with_needs(filter(wanted, plan(study, numbered)))
+    runs = plan(study, [each for each in all_notebooks() if each.is_numbered])
+    runs = [run for run in runs if run.kind in ("chain", "sgd", "zoo")]
+    runs += grids.learning_curve(scale, study.protocol) + grids.rankings(scale, study.protocol)
+    return with_needs(filter(wanted, runs + grids.pretrained(scale)))
 
 
 def authors_learner(study: Study, notebooks: Sequence[Notebook]) -> None:
@@ -127,7 +132,7 @@ def every_run(study: Study, notebooks: Sequence[Notebook]) -> list[Run]:
 
 def grids_of(study: Study, notebooks: Sequence[Notebook]) -> dict[str, list[Run]]:
     """The runs behind each notebook's figures, by a label for them."""
-    grids = {}
+    found = {}
     for notebook in (each for each in notebooks if each.figures):
         first = notebook.figures[0]
         label = (
@@ -136,13 +141,13 @@ def grids_of(study: Study, notebooks: Sequence[Notebook]) -> dict[str, list[Run]
         for variant, _ in variants(study, notebook):
             if variant.protocol == study.protocol:
                 scale = "" if variant.profile == study.profile else f" ({variant.profile})"
-                grids[label + scale] = with_needs(plan(variant, [notebook]))
-    return grids
+                found[label + scale] = with_needs(plan(variant, [notebook]))
+    return found
 
 
 def status(study: Study, notebooks: Sequence[Notebook]) -> None:
-    grids = grids_of(study, notebooks)
-    every = with_needs(run for runs in grids.values() for run in runs)
+    by_figure = grids_of(study, notebooks)
+    every = with_needs(run for runs in by_figure.values() for run in runs)
     store = study.store
     records = {run.key: record for run in every if (record := store.read(run))}
     timed = [run for run in every if run.key in records]
@@ -151,7 +156,7 @@ def status(study: Study, notebooks: Sequence[Notebook]) -> None:
     # The work includes the finished runs whose lost weights are needed.
     rows = {
         label: (runs, missing((run for run in runs if run.key not in records), store))
-        for label, runs in grids.items()
+        for label, runs in by_figure.items()
     }
     all_work = {run.key: run for _, work in rows.values() for run in work}
     rows["All, each run once"] = every, list(all_work.values())

@@ -18,6 +18,7 @@ from pacgibbs.files import Arrays, OutOfTimeError, read_arrays, write_arrays
 
 FORMAT = 1
 SECONDS_BETWEEN = 60.0
+_USUAL_SAVE_SECONDS = 2.0
 
 
 class DamagedCheckpointWarning(UserWarning):
@@ -67,16 +68,18 @@ def resumable(count: int, **state: Any) -> Iterator[int]:
     path = keeper.folder / f"loop-{keeper.loops}.npz"
     keeper.loops, keeper.in_loop = keeper.loops + 1, True
     try:
-        saved_at = time.monotonic()
+        due = time.monotonic() + SECONDS_BETWEEN
         for step in range(_restore(path, keeper, state), count):
             yield step
             now, last = time.monotonic(), step + 1 == count
             stops = now >= keeper.deadline and not last
             # A job of many short loops must not lose those that it has finished.
             ends = last and (path.exists() or now - keeper.opened >= SECONDS_BETWEEN)
-            if stops or ends or now - saved_at >= SECONDS_BETWEEN:
+            if stops or ends or now >= due:
                 _save(path, keeper, step + 1, state)
-                saved_at = time.monotonic()
+                saved = time.monotonic()
+                # A state of gigabytes takes seconds to write, and is written less often.
+                due = saved + SECONDS_BETWEEN * max(1, (saved - now) / _USUAL_SAVE_SECONDS)
             if stops:
                 raise OutOfTimeError(f"stopped after step {step + 1} of {count}")
     finally:

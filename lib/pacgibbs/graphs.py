@@ -6,7 +6,7 @@ whatever varies from a `Slot`. On a CPU the step is simply called.
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -107,7 +107,9 @@ def refusing_waits() -> Iterator[None]:
 
 def record(step: Step) -> Step:
     """The step's operations, on the storage that they use now."""
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    if side == torch.cuda.default_stream():  # which cannot be captured
+        side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         step()  # a library may keep a workspace for each stream
@@ -115,6 +117,19 @@ def record(step: Step) -> Step:
             step()
     torch.cuda.current_stream().wait_stream(side)
     return graph.replay
+
+
+def lane(device: torch.device) -> AbstractContextManager[Any]:
+    """A stream of its own. The GPU overlaps the small steps of different lanes.
+
+    Capture a step in the lane that replays it, so that no two lanes share a library's workspace.
+    """
+    return torch.cuda.stream(torch.cuda.Stream()) if device.type == "cuda" else nullcontext()
+
+
+def join_lanes(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
 
 
 def _identical(one: Tensor, other: Tensor) -> bool:

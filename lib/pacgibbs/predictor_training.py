@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -100,6 +101,10 @@ class Training:
         functional.l1_loss(predicted, self.gaps[self.batch.value]).backward()
         self.optimiser.step()
 
+    def tensors(self) -> list[Tensor]:
+        """All that a step changes."""
+        return [self.mean, self.variance, *graphs.state_of(self.optimiser)]
+
     @torch.no_grad()
     def validate(self) -> None:
         scale = self.gain / (self.variance + _EPSILON).sqrt()
@@ -126,29 +131,24 @@ class Training:
 
 
 def train_together(trainings: Sequence[Training], epochs: int) -> None:
-    """They must take equally many steps an epoch. On a GPU, one replay advances them all."""
-
-    def tensors() -> list[Tensor]:
-        return [
-            t
-            for each in trainings
-            for t in (each.mean, each.variance, *graphs.state_of(each.optimiser))
-        ]
-
-    def one_step() -> None:
-        for each in trainings:
-            each.step()
-
-    step = graphs.Captured(one_step, tensors, trainings[0].gaps.device)
+    """One training's steps are too small to fill a GPU, so each has a lane and they take turns."""
+    device = trainings[0].gaps.device
+    lanes = [graphs.lane(device) for _ in trainings]
+    steps = [graphs.Captured(each.step, each.tensors, device) for each in trainings]
     names = "trained", "mean", "variance", "optimiser", "generator", "errors", "best"
     state = {
         f"{name} {i}": getattr(each, name) for i, each in enumerate(trainings) for name in names
     }
     for _ in resumable(epochs, **state):
-        for batches in zip(*(each.batches() for each in trainings), strict=True):
-            for each, batch in zip(trainings, batches, strict=True):
-                each.batch.put(batch)
-            step()
+        orders = [each.batches() for each in trainings]
+        graphs.join_lanes(device)
+        for batches in zip_longest(*orders):
+            for each, lane, step, batch in zip(trainings, lanes, steps, batches, strict=True):
+                if batch is not None:
+                    with lane:
+                        each.batch.put(batch)
+                        step()
+        graphs.join_lanes(device)
         for each in trainings:
             each.validate()
 

@@ -8,7 +8,7 @@ from typing import Any
 from pacgibbs.data import Data
 from pacgibbs.experiments.audit_runs import CertificateRun
 from pacgibbs.experiments.profiles import Profile
-from pacgibbs.experiments.rival_runs import MeasuresRun
+from pacgibbs.experiments.rival_runs import MeasuresRun, RivalsRun
 from pacgibbs.experiments.runs import ChainRun, PredictorRun, SgdRun
 from pacgibbs.intake.digest import custom_measure
 
@@ -78,9 +78,34 @@ def first_predictor(profile: Profile, protocol: str, data: Data) -> PredictorRun
     return next(each for each in predictors(profile, protocol) if each.data == data)
 
 
-def rankings(profile: Profile, protocol: str) -> list[MeasuresRun]:
+def _first_settings(profile: Profile, protocol: str, **changes: Any) -> list[PredictorRun]:
+    """The first batch size and validation share, with each learning rate."""
+    first = replace(profile, batch_sizes=profile.batch_sizes[:1], val_ratios=profile.val_ratios[:1])
+    return predictors(replace(first, **changes), protocol)
+
+
+def learning_curve(profile: Profile, protocol: str) -> list[RivalsRun]:
     return [
-        MeasuresRun(data=data, predictor=first_predictor(profile, protocol, data))
+        RivalsRun(data=each.data, predictor=replace(each, stopping=stopping))
+        for each in _first_settings(profile, protocol, zoo_sizes=profile.curve_zoo_sizes)
+        for stopping in (None, "mismatched")
+    ]
+
+
+def pretrained(profile: Profile) -> list[RivalsRun]:
+    """The narrow predictors of the whole zoo, from which `Neural.pretrained` comes."""
+    narrow = {"zoo_sizes": profile.zoo_sizes[-1:], "predictor_width": profile.pretrained_width}
+    return [
+        RivalsRun(data=each.data, predictor=each)
+        for each in _first_settings(profile, "released", **narrow)
+    ]
+
+
+def rankings(profile: Profile, protocol: str) -> list[MeasuresRun]:
+    """With the first setting of the whole zoo."""
+    whole = replace(profile, zoo_sizes=profile.zoo_sizes[-1:])
+    return [
+        MeasuresRun(data=data, predictor=first_predictor(whole, protocol, data))
         for data in profile.data
     ]
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -96,9 +95,6 @@ def run_predictors(
     def joined(trainings: Sequence[Arrays], name: str) -> Tensor:
         return torch.cat([torch.from_numpy(each[name]) for each in trainings]).to(device)
 
-    def shape(plan: Plan) -> tuple[float, ...]:
-        return plan.epochs, plan.width, plan.batch_size, plan.val_ratio
-
     def training(plan: Plan) -> Training:
         rules = [None if each is None else stream(each, device=device) for each in plan.stoppings]
         settings = {
@@ -108,11 +104,10 @@ def run_predictors(
 
     weights, gaps, outcomes = _snapshots(seen, device), joined(seen, "gaps"), {}
     new = joined(unseen, "weights"), joined(unseen, "gaps")
-    for _, group in groupby(sorted(plans, key=shape), shape):
-        alike = list(group)
-        train_together(trainings := [*map(training, alike)], alike[0].epochs)
-        for plan, each in zip(alike, trainings, strict=True):
-            outcomes[plan.key] = [_scored(fit, gaps, *new) for fit in each.results()]
+    trainings = [training(plan) for plan in plans]
+    train_together(trainings, plans[0].epochs)
+    for plan, each in zip(plans, trainings, strict=True):
+        outcomes[plan.key] = [_scored(fit, gaps, *new) for fit in each.results()]
     return outcomes
 
 

@@ -35,7 +35,8 @@ class Profile:
     annealed_strengths: tuple[float, ...] = (1e-3, 1e-2, 0.1, 1)
     # From the first of these zoos on, `released` has the two quirks of `grids.for_figures`.
     faithful_zoo_sizes: tuple[int, ...] = (1000, 5000)
-    curve_zoo_sizes: tuple[int, ...] = (100, 300, 1000)  # for NEURAL's learning curve
+    curve_zoo_sizes: tuple[int, ...] = (100, 300, 1000, 5000)  # for NEURAL's learning curve
+    pretrained_width: int = 88  # the predictors that ship with the package must fit in 3 MB
 
 
 PAPER = Profile(
@@ -82,6 +83,7 @@ QUICK = Profile(
     annealed_strengths=(1e-2,),
     faithful_zoo_sizes=(5,),
     curve_zoo_sizes=(3, 5),
+    pretrained_width=8,
     small_data=SCALES["quick"],
 )
 # Exercises every path in seconds, for tests. Its networks learn nothing.

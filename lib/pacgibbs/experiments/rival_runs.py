@@ -1,6 +1,6 @@
 """The runs that judge NEURAL, its rivals and the other measures on held-out trainings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -49,9 +49,17 @@ class RivalsRun(_OnHeldOut):
     ) -> list[Outcome]:
         from pacgibbs.experiments.rivals import held_out_errors
 
-        (run,) = runs
-        seen, new = ([*run.trainings(inputs, side).values()] for side in (False, True))
-        return [held_out_errors(inputs[run.predictor], seen, new)]
+        seen, new = ([*runs[0].trainings(inputs, side).values()] for side in (False, True))
+        return held_out_errors([inputs[run.predictor] for run in runs], seen, new)
+
+    @property
+    def family(self) -> Hashable:
+        """All that read one zoo, to which the linear model is then fitted once."""
+        return self.predictor.wide_family
+
+    @property
+    def least_batch(self) -> int:
+        return 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +80,10 @@ class MeasuresRun(_OnHeldOut):
         named = {(each.key, each.validation_ratio): arrays for each, arrays in new.items()}
         task, protocol = run.task(device), PROTOCOLS[run.predictor.protocol]
         return [held_out_measures(inputs[run.predictor], seen, named, task, protocol)]
+
+    @property
+    def suits_gpu(self) -> bool:
+        return False  # it reads one network at a time
 
     @property
     def cost(self) -> float:

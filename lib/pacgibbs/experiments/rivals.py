@@ -33,25 +33,27 @@ def linear_rival(zoo: Sequence[Arrays], layer_sizes: Sequence[int]) -> Rival:
     return lambda weights: (layer_statistics(weights, layer_sizes) @ slopes).clip(0, 1)
 
 
-def _rivals(predictor: Arrays, seen: Sequence[Arrays]) -> dict[str, Rival]:
-    median, learned = (
-        np.median(np.concatenate([t["gaps"] for t in seen])),
-        predictor_from(predictor),
-    )
-    return {
-        "neural": lambda weights: learned.predict(torch.from_numpy(weights)).numpy(),
-        "constant": lambda weights: median,
-        "linear": linear_rival(seen, network.LAYER_SIZES),
-    }
+def _simple_rivals(seen: Sequence[Arrays]) -> dict[str, Rival]:
+    median = np.median(np.concatenate([training["gaps"] for training in seen]))
+    return {"constant": lambda weights: median, "linear": linear_rival(seen, network.LAYER_SIZES)}
 
 
-def held_out_errors(predictor: Arrays, seen: Sequence[Arrays], new: Sequence[Arrays]) -> Outcome:
-    return Outcome(
-        {
+def _neural(predictor: Arrays) -> dict[str, Rival]:
+    learned = predictor_from(predictor)
+    return {"neural": lambda weights: learned.predict(torch.from_numpy(weights)).numpy()}
+
+
+def held_out_errors(
+    predictors: Sequence[Arrays], seen: Sequence[Arrays], new: Sequence[Arrays]
+) -> list[Outcome]:
+    def errors(rivals: Mapping[str, Rival]) -> dict[str, list[float]]:
+        return {
             name: [abs(rival(each["weights"]) - each["gaps"]).mean() for each in new]
-            for name, rival in _rivals(predictor, seen).items()
+            for name, rival in rivals.items()
         }
-    )
+
+    simple = errors(_simple_rivals(seen))
+    return [Outcome(errors(_neural(each)) | simple) for each in predictors]
 
 
 def held_out_measures(
@@ -62,7 +64,7 @@ def held_out_measures(
     protocol: Protocol,
 ) -> Outcome:
     """Every measure at every trained snapshot. `new` goes by key and validation ratio."""
-    rivals, rows = _rivals(predictor, seen), []
+    rivals, rows = _neural(predictor) | _simple_rivals(seen), []
     for number, ((key, ratio), arrays) in enumerate(new.items()):
         start, order = start_and_order(key, task)
         sample = order[: training_size(ratio, len(order))]

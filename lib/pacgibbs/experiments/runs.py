@@ -272,7 +272,8 @@ class PredictorRun(ImageRun):
     @property
     def wide_family(self) -> Hashable:
         """All that read one zoo, which is then uploaded once."""
-        return self.data, self.protocol, self.zoo_size, self.zoo_iterations, self.held_out_size
+        zoo = self.data, self.protocol, self.zoo_size, self.zoo_iterations, self.held_out_size
+        return zoo, self.epochs
 
     @property
     def needs(self) -> tuple[ZooRun, ...]:
