@@ -21,6 +21,7 @@ from pacgibbs.certificates.sgld import SamplingError, certify_gibbs
 from pacgibbs.certificates.training import fit
 from pacgibbs.data import Data, load
 from pacgibbs.experiments import features
+from pacgibbs.experiments.audit_runs import PREPARATIONS, Preparation
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, prepared
@@ -56,14 +57,20 @@ _NETWORKS: dict[str, Factory] = {
 
 
 def run_certificate(
-    certify: Callable[..., Certificate], data: Data, architecture: str, **settings: Any
+    certify: Callable[..., Certificate],
+    data: Data,
+    architecture: str,
+    preparation: Preparation | None,
+    **settings: Any,
 ) -> Outcome:
     """`certify` is one of the two functions below, and `settings` are its keywords."""
     train, test = (
-        features.of_data(data)
+        features.of_data(data, preparation or Preparation())
         if architecture == "scattering"
         else [(part.images, part.labels) for part in load(data, fixed_scale=True)]
     )
+    if preparation:
+        settings["preparations"] = len(PREPARATIONS)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CertificateWarning)  # they are recorded instead
@@ -96,12 +103,13 @@ def with_no_prior_data(
     measure: Any,
     weight: float | None,
     predictor: Arrays | None,
+    preparations: int = 1,
 ) -> Certificate:
     factory = _NETWORKS[architecture]
     options: dict[str, Any] = {"seed": seed, "device": device, "progress": False}
     # The architecture and the scaling of the pixels were choices too, and each gets a share of δ.
     designs = features.FAMILY if architecture == "scattering" else features.PIXEL_SCALES
-    designs *= _VERSIONS
+    designs *= _VERSIONS * preparations
     if certifier == "gaussian":
         share = delta / designs
         return certify_gaussian(

@@ -12,6 +12,24 @@ if TYPE_CHECKING:
     import torch
 
 
+@dataclass(frozen=True)
+class Preparation:
+    """A fixed step on each image, before its scattering features are taken."""
+
+    upright: float | None = None  # if given, how far a straightened image is resized
+    tone: str = "plain"
+    mirrored: bool = False  # the features are averaged with those of the mirror image
+
+
+# The family, which a certificate with any of its members pays for.
+PREPARATIONS = [
+    Preparation(upright, tone, mirrored)
+    for upright in (None, 0, 0.25, 0.5, 0.75, 1)
+    for tone in ("plain", "square root", "fourth root", "local contrast")
+    for mirrored in (False, True)
+]
+
+
 @dataclass(frozen=True, kw_only=True)
 class CertificateRun(DataRun):
     """One certificate on all of `data`, and its model's test risk.
@@ -35,10 +53,12 @@ class CertificateRun(DataRun):
     measure: str | None = None
     weight: float | None = None
     predictor: PredictorRun | None = None  # if the measure is "neural"
+    preparation: Preparation | None = None  # if the network is "scattering"
 
     def __post_init__(self) -> None:
         one_of("certifier", self.certifier, ("holdout", "gaussian", "gibbs", "stuck", "annealed"))
         one_of("network", self.network, ("paper", "batch_norm_cnn", "scattering"))
+        one_of("preparation", self.preparation, (None, *PREPARATIONS))
 
     @property
     def needs(self) -> tuple[Run, ...]:
@@ -60,7 +80,7 @@ class CertificateRun(DataRun):
             names += ["prior_ratio", "epochs", "least_steps"]
         given |= {name: getattr(run, name) for name in names}
         certify = audit.with_no_prior_data if run.steps else audit.with_a_split
-        return [audit.run_certificate(certify, run.data, run.network, **given)]
+        return [audit.run_certificate(certify, run.data, run.network, run.preparation, **given)]
 
     @property
     def is_rough(self) -> bool:

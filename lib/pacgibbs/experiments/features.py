@@ -1,7 +1,8 @@
 """Fixed features for 28 × 28 images: a wavelet scattering transform, under a linear model.
 
 The features owe nothing to the data, but the choice among them does. So the family was written
-down before any member was tried, and a certificate pays for all of it.
+down before its members were tried, and a certificate pays for all of it. A member is a `Design`,
+with or without one of the `PREPARATIONS` of the image before it.
 """
 
 import math
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pacgibbs.data import Data, load
+from pacgibbs.experiments.audit_runs import Preparation
 
 # The paper's network reads x/64 − 1. The others that it might have: x/64, x/128 − 1 and x/255.
 PIXEL_SCALES = 4
@@ -36,6 +38,45 @@ DESIGNS = [
 ]
 FAMILY = len(DESIGNS) + PIXEL_SCALES  # the paper's network is a member too
 CHOSEN = Design((7, 3), 0.5, 2, "channel")
+
+
+def upright(images: Tensor, resizing: float) -> Tensor:
+    """Each image centred on its ink, and sheared until it has no slant.
+
+    With `resizing` above 0, its width and height are also drawn towards those of a usual digit.
+    """
+    axis = torch.linspace(-1, 1, images.shape[-1])
+    ink = images / images.sum((1, 2), keepdim=True).clamp_min(1e-6)
+
+    def mean(values: Tensor) -> Tensor:
+        return (ink * values).sum((1, 2), keepdim=True)
+
+    u, v = axis[None, :], axis[:, None]  # across and down
+    centre_u, centre_v = mean(u), mean(v)
+    across, down = u - centre_u, v - centre_v
+    variance_v = mean(down**2) + 1e-6  # a blank image or a level line has none
+    slant = mean(across * down) / variance_v
+    variance_u = mean((across - slant * down) ** 2) + 1e-6
+    width = (variance_u.sqrt() / 0.3) ** resizing
+    height = (variance_v.sqrt() / 0.42) ** (2 * resizing)
+    # Where each pixel of the new image lies in the old one.
+    source_v = centre_v + height * v
+    source_u = centre_u + width * u + slant * height * v
+    grid = torch.stack(torch.broadcast_tensors(source_u, source_v), -1)
+    moved = functional.grid_sample(images[:, None], grid, "bicubic", align_corners=True)
+    return moved[:, 0].clamp_min(0)  # bicubic weights can overshoot
+
+
+def toned(images: Tensor, tone: str) -> Tensor:
+    """Each of the other tones brings out what is faint, such as the outline of a dark garment."""
+    if tone == "square root":
+        return images.sqrt()
+    if tone == "fourth root":
+        return images**0.25
+    if tone == "local contrast":
+        nearby = functional.avg_pool2d(images[:, None] ** 2, 5, stride=1, padding=2)[:, 0].sqrt()
+        return images / (2 * nearby + 0.05)
+    return images
 
 
 def _wavelets() -> Tensor:
@@ -91,12 +132,23 @@ def head() -> nn.Module:
     return nn.Linear((1 + 2 * _ANGLES) * first**2 + _ANGLES**2 * second**2, 10)
 
 
+def of_images(images: Tensor, preparation: Preparation) -> Tensor:
+    """A row of features for each image, whose pixels lie in [0, 1]."""
+    if preparation.upright is not None:
+        images = upright(images, preparation.upright)
+    images = toned(images, preparation.tone)
+    rows = arranged(scattering(images))
+    if preparation.mirrored:
+        return (rows + arranged(scattering(images.flip(2)))) / 2
+    return rows
+
+
 @lru_cache(maxsize=1)
-def of_data(data: Data) -> list[tuple[Tensor, Tensor]]:
+def of_data(data: Data, preparation: Preparation) -> list[tuple[Tensor, Tensor]]:
     """The features and labels of the training set and of the test set."""
 
     def features(images: Tensor) -> Tensor:
-        return torch.cat([arranged(scattering((part + 1) / 4)) for part in images.split(32)])
+        return torch.cat([of_images((part + 1) / 4, preparation) for part in images.split(32)])
 
     parts = load(data, fixed_scale=True)
     return [(features(torch.from_numpy(p.images)), torch.from_numpy(p.labels)) for p in parts]
