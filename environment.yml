@@ -29,6 +29,8 @@ dependencies:
   - pytest-xdist
   - hypothesis
   - scikit-learn
+  - polars
+  - pyarrow
   - ruff
   - mypy
   - pip

@@ -133,6 +133,7 @@ def pretend_cuda():
         mock.patch.multiple(
             torch.cuda,
             is_available=ours,
+            current_device=lambda: 0,
             mem_get_info=lambda d: (15 << 30, 16 << 30),
             get_device_name=lambda d: "pretend",
         ),

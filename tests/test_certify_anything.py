@@ -24,6 +24,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from pacgibbs import Certificate, certify_gaussian, certify_gibbs, certify_holdout, kl
+from pacgibbs.intake.problem import scored_rows
 from pacgibbs.randomness import seeded, stream
 from tests.conftest import Function, blobs
 
@@ -284,10 +285,13 @@ def cancer():
 def test_standardisation_reads_the_priors_share_alone_and_is_part_of_the_model():
     x, y = cancer()
     found = gaussian(lambda: nn.Linear(30, 1), (x, y), standardise=True)
-    marked = gaussian(lambda: nn.Linear(569, 1), (np.eye(569), y), standardise=True, epochs=1)
-    prior = x[(marked.model.mean > 0).numpy()]
-    assert len(prior) == 569 - found.n and np.allclose(found.model.mean, prior.mean())
-    assert np.allclose(found.model.scale, prior.std(ddof=0))
+    scored = scored_rows(569, found.n, 0, "gaussian").numpy()
+    prior, changed = x.drop(scored), x.copy()
+    assert (abs(found.model.mean.numpy() - prior.mean()) <= found.model.scale.numpy() / 8).all()
+    assert (abs(np.log2(found.model.scale.numpy() / prior.std(ddof=0))) <= 0.5).all()
+    changed.iloc[scored] *= 100
+    other = gaussian(lambda: nn.Linear(30, 1), (changed, y), standardise=True, epochs=1).model
+    assert torch.equal(other.mean, found.model.mean) and torch.equal(other.scale, found.model.scale)
     restored = Certificate.from_json(found.to_json(), nn.Linear(30, 1))
     assert torch.equal(restored.model(x), found.model(torch.tensor(x.to_numpy())))
     with pytest.raises(ValueError, match="needs a prior_ratio"):

@@ -113,14 +113,31 @@ def test_a_chain_is_untouched_by_its_neighbours_even_broken_ones(driver):
         backend.logits(weights.cpu(), pictures, index)
 
 
-def test_the_kernel_is_used_if_it_agrees_and_wins(driver):
+def test_the_kernel_is_used_if_it_agrees(driver):
     assert backends.choose_backend("auto").name == "fused"
 
 
-@pytest.mark.parametrize("fault", ["disagrees", "no faster", "cannot run"])
+def test_each_gpu_has_its_own_kernel_and_the_thread_gets_its_context_back(driver, monkeypatch):
+    first = backends.choose_backend("cuda")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    second = backends.choose_backend("cuda")
+    assert (first.device.index, second.device.index, second.name) == (0, 1, "fused")
+    driver.context = second._program._context
+    weights, images, _, index = proving.example(1, 3, first.device)
+    first.logits(weights, images, index)  # the stand-in refuses a launch in another's context
+    assert driver.context == second._program._context != first._program._context
+
+
+def test_rocm_is_told_that_the_kernel_is_not_for_it(gpu, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    with pytest.warns(SlowPathWarning, match="ROCm"):
+        assert backends.choose_backend("cuda").name == "grouped"
+
+
+@pytest.mark.parametrize("fault", ["disagrees", "cannot run"])
 def test_otherwise_the_user_is_told_once(driver, monkeypatch, fault):
     driver.runs, driver.status = fault != "disagrees", 209 * (fault == "cannot run")
-    monkeypatch.setattr(proving, "seconds", lambda backend: 1)
     with pytest.warns(SlowPathWarning, match=fault) as said:
         assert [backends.choose_backend("auto").name for _ in range(2)] == ["grouped"] * 2
     assert len(said) == 1

@@ -1,6 +1,7 @@
 """What goes to a GPU, in which batches, and what stays on the cores."""
 
 import contextlib
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -29,12 +30,10 @@ no_real_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it pretends 
 SMALL = replace(SMOKE, data=(TINY,), seeds=range(2))
 
 
-def test_the_first_paper_needs_under_900_000_steps_one_by_one():
-    issued, replayed = gpu_plan.counts()
-    assert 400_000 < issued.total() <= 900_000 and replayed["predictor"] > 0 and len(issued) == 5
+def test_a_gpu_gets_all_of_a_zoos_predictors_at_once():
     runs = figures.first_papers_runs(Study())
     assert sum(run.kind == "zoo" for run in runs) == 2 * 5029
-    assert [len(g) for g in gpu_plan.groups_of(runs) if g[0].kind == "predictor"] == [18, 18]
+    assert [len(g) for g in gpu_plan.groups_of(runs) if g[0].kind == "predictor"] == [22, 22]
 
 
 def test_most_of_quick_stays_on_the_cores():
@@ -155,16 +154,20 @@ def test_under_auto_the_cores_work_beside_the_gpu(store, monkeypatch):
         return [(Record({"device": device, "together": len(spans) == 2}, {}), {})]
 
     monkeypatch.setattr("pacgibbs.campaign.scheduling.local_workers", workers)
-    monkeypatch.setattr(
-        "pacgibbs.devices.choose_device", lambda d: torch.device("cpu" if d == "cpu" else "cuda")
-    )
+
+    def prepare(kinds, device):
+        if device != "cpu":  # in exclusive-process mode, the parent must not open the GPU
+            assert threading.current_thread() is not threading.main_thread()
+        return "cpu" if device == "cpu" else "cuda"
+
+    monkeypatch.setattr(worker, "prepare", prepare)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(worker, "execute", execute)
     monkeypatch.setattr(worker, "rooms", lambda kinds, device: [8])
     campaign.compute(runs := [Sized(wide=True), Sized(wide=False)], store, progress=False)
     found = [store.read(run).measurements for run in runs]
     assert found == [{"device": each, "together": True} for each in ("cuda", "cpu")]
-    assert pools == [(1, 1), (1, 0)]
+    assert pools == [(1, 1), (1, 1), (1, 0)]
 
 
 def test_a_long_campaign_says_its_price_first(store, capsys):

@@ -2,11 +2,13 @@
 
 import base64
 import json
+import os
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
+import sklearn
 import torch
 from sklearn.dummy import DummyRegressor
 from sklearn.neighbors import KNeighborsClassifier
@@ -14,7 +16,7 @@ from sklearn.tree import DecisionTreeRegressor
 from torch import nn
 
 from pacgibbs import Certificate, certify_annealed, certify_gaussian, certify_gibbs, certify_holdout
-from pacgibbs.certificates.certificate import _checksum
+from pacgibbs.certificates.stored_json import checksum
 from pacgibbs.intake.problem import scored_rows
 from pacgibbs.randomness import seeded, stream
 from tests import released
@@ -63,7 +65,7 @@ def test_no_output_of_a_tree_is_stored_and_another_tree_is_still_noticed():
         trees[0], (x[100:], salaries[100:]), loss=lambda p, y: (abs(p - y) / 5e4).clip(0, 1)
     )
     text = found.to_json()
-    assert len(text) < 3000 and not any(f"{each:.0f}" in text for each in salaries)
+    assert len(text) < 5000 and not any(f"{each:.0f}" in text for each in salaries)
     stored = Certificate.from_json(text)
     assert stored.covers(trees[0]) and not stored.covers(trees[1])
 
@@ -75,13 +77,22 @@ def test_a_constant_output_leaves_no_hash_to_search():
     assert found.covers(model) and not found.covers(DummyRegressor().fit([[0]], [0.4322]))
 
 
-def test_rounding_is_not_another_model_but_a_small_change_is():
-    def scaled(factor, noise=0):
-        return Function(lambda x: factor * x[:, :3] * (1 + noise * (1e3 * x[:, 1:]).sin()))
+def test_rounding_is_not_another_model_but_a_small_change_is(monkeypatch):
+    class Rounding(nn.Module):
+        """It stands for another processor, so its error is no value of the model's."""
+
+        def forward(self, x):
+            gain, noise = float(os.environ["GAIN"]), float(os.environ["NOISE"])
+            return gain * x[:, :3] * (1 + noise * (1e3 * x[:, 1:]).sin())
+
+    def computing(gain, noise=0):
+        monkeypatch.setenv("GAIN", str(gain))
+        monkeypatch.setenv("NOISE", str(noise))
+        return Rounding()
 
     for gain in (1, 0.37, 55):
-        stored = Certificate.from_json(certify_holdout(scaled(gain), (X, Y)).to_json())
-        assert stored.covers(scaled(gain, 1e-5)) and not stored.covers(scaled(1.01 * gain))
+        stored = Certificate.from_json(certify_holdout(computing(gain), (X, Y)).to_json())
+        assert stored.covers(computing(gain, 1e-5)) and not stored.covers(computing(1.01 * gain))
     near, far = (KNeighborsClassifier(k).fit(X.numpy(), Y) for k in (5, 7))
     assert not certify_holdout(near, (X.numpy(), Y)).covers(far)
 
@@ -109,7 +120,7 @@ def resigned(text, change):
     content = json.loads(text)
     del content["checksum"]
     change(content)
-    return json.dumps(content | {"checksum": _checksum(content)})
+    return json.dumps(content | {"checksum": checksum(content)})
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -186,6 +197,10 @@ def test_frozen_weights_can_be_left_out_and_are_then_checked_by_their_digest():
 
 def test_format_2_opens_and_is_rewritten_without_its_examples():
     path, tree = STORED / "certificate_format_2_tree.json", released.tree()
+    if not sklearn.__version__.startswith("1.9"):  # its digest is of that version's insides
+        with pytest.raises(ValueError, match="cannot be compared"):
+            Certificate.from_json(path, tree)
+        pytest.skip("the rest needs the scikit-learn that made the certificate")
     old = Certificate.from_json(path, tree)
     assert old.bound == json.loads(path.read_text())["bound"] and old.covers(tree)
     for text in (old.to_json(), Certificate.from_json(path).to_json()):

@@ -68,7 +68,7 @@ def test_a_bad_index_or_label_gives_nan_and_spares_the_other_chains(driver):
         kernel.loss_and_gradient(weights, images, labels, index.int())
 
 
-def test_it_is_used_only_where_it_has_room_agrees_and_wins(driver, monkeypatch):
+def test_it_is_used_only_where_it_has_room_and_agrees(driver, monkeypatch):
     def chosen():
         return backends.rough_backend(fused.Fused(CUDA)).name
 
@@ -77,10 +77,6 @@ def test_it_is_used_only_where_it_has_room_agrees_and_wins(driver, monkeypatch):
     assert chosen() == "tensor"
     monkeypatch.setattr(tensor, "_order", lambda order=tensor._order(): order.roll(2))  # noqa: B008
     with pytest.warns(SlowPathWarning, match="instead of tensor cores: it disagrees"):
-        assert chosen() == "fused"
-    monkeypatch.setattr(proving, "disagreement", lambda *_: 0)
-    monkeypatch.setattr(proving, "seconds", lambda _: 1)
-    with pytest.warns(SlowPathWarning, match="no faster"):
         assert chosen() == "fused"
 
 

@@ -254,9 +254,9 @@ def main(command: str, *arguments: str) -> None:
         one_of("command", command, COMMANDS)
         study, notebooks = parse(arguments)
         if study.device == "cuda" and not study.scheduler:
-            from pacgibbs.devices import choose_device
+            from pacgibbs.devices import require_cuda
 
-            choose_device(study.device)
+            require_cuda()
         COMMANDS[command](study, notebooks)
     except (
         ValueError,

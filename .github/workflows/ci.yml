@@ -28,3 +28,19 @@ jobs:
         with:
           python-version: "3.11"
       - run: ${{ matrix.command }}
+
+  across-pythons:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - name: Make room for torch's CUDA libraries
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: pip install . scikit-learn && python tests/across_pythons.py save certificates
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.14"
+      - run: pip install . scikit-learn && python tests/across_pythons.py open certificates

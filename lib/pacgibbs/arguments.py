@@ -22,8 +22,8 @@ MEANINGS = {
     "beta": "If given, the measure becomes β risk + (1 − β) measure.",
     "prior_ratio": "The random share of the examples that the prior reads. They are not scored.",
     "lr": "Adam's learning rate in the training of the prior's centre.",
-    "loss": "`loss(predictions, labels)`, which gives each example a value in [0, 1]. Without it "
-    "the risk is the error rate.",
+    "loss": "`loss(predictions, labels)`, which gives each example a value in [0, 1]. It gets "
+    "the labels as you have them. Without it the risk is the error rate.",
     "protocol": '"released" follows the authors\' code, and "described" their text.',
     "seed": "Fixes the split and every random draw.",
     "device": '"cpu" or "cuda"; or "auto", which takes a GPU for work that is wide enough.',
@@ -32,7 +32,7 @@ MEANINGS = {
     "standardise": "Scale each column of a table by the mean and deviation of the prior's share. "
     "That step becomes part of the model.",
     "single_output": 'How to read a lone score: as a "logit", with class 1 above 0, or as a '
-    '"probability", with class 1 above 0.5.',
+    '"probability", with class 1 above 0.5; or as a "log_probability".',
     "independent_weights": "Declares that the supplied weights owe nothing to `data`, as for a "
     "model that was pretrained elsewhere. They are then kept.",
     "independent_examples": "Declares that the rows are independent draws, even if some repeat.",

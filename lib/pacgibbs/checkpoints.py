@@ -30,7 +30,7 @@ class Keeper:
     """The checkpoints of one job: a file in `folder` for each of its loops."""
 
     folder: Path
-    origin: str  # what the job read, and where it ran. A checkpoint of another origin is not used.
+    origin: str  # the job's code, inputs and device. A checkpoint of another origin is not used.
     deadline: float = math.inf  # by time.monotonic
     loops: int = 0
     in_loop: bool = False
@@ -100,7 +100,7 @@ def _restore(path: Path, keeper: Keeper, state: Mapping[str, Any]) -> int:
         arrays = read_arrays(path, FORMAT)
         outline = json.loads(arrays["outline"].tobytes())
         if outline["origin"] != keeper.origin:
-            raise ValueError("it was made from other inputs, or on another kind of device")
+            raise ValueError("it was made by other code, from other inputs or on another device")
         values = _unpacked(outline["state"], arrays)
         if values.keys() != state.keys():
             raise ValueError(f"it holds {', '.join(values)}, and the loop has {', '.join(state)}")

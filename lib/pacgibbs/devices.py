@@ -14,16 +14,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pacgibbs.validation import one_of
 
 
+def require_cuda() -> None:
+    """This opens no GPU, so that a worker still can."""
+    if not torch.cuda.is_available():
+        raise ValueError(f"device is cuda, but torch {torch.__version__} finds no CUDA device here")
+
+
 def choose_device(device: str = "auto") -> torch.device:
     """This also starts CUDA, so that its generators exist to be seeded."""
     one_of("device", device, ("auto", "cpu", "cuda"))
     if device == "cpu":
         return torch.device("cpu")
+    if device == "cuda":
+        require_cuda()
     if not torch.cuda.is_available():
-        if device == "cuda":
-            raise ValueError(
-                f"device is cuda, but torch {torch.__version__} finds no CUDA device here"
-            )
         return torch.device("cpu")
     try:
         float(torch.ones((), device="cuda").add(1))

@@ -1,7 +1,9 @@
 """`evaluate`: any measures on any trained models."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -10,38 +12,26 @@ from torch import Tensor, nn
 
 from pacgibbs import measures as built_in
 from pacgibbs.arguments import explained
-from pacgibbs.devices import choose_device, exact_float32
-from pacgibbs.intake import returned, rows
-from pacgibbs.intake.calling import as_matrix, ends_in_sigmoid, find_call
-from pacgibbs.intake.copying import copy_on, private_copy
+from pacgibbs.intake import returned
+from pacgibbs.intake.calling import as_matrix
+from pacgibbs.intake.copying import copy_on
 from pacgibbs.intake.digest import name_of
 from pacgibbs.intake.examples import Examples, gathered
-from pacgibbs.intake.fresh import Fresh
+from pacgibbs.intake.in_use import with_weights_in_use
 from pacgibbs.intake.labels import Classes, class_names
-from pacgibbs.intake.module import ModuleModel, model_of
-from pacgibbs.intake.problem import (
-    Options,
-    require_finite,
-    require_usable,
-    scores_classes,
-    split_for,
-    suits_gpu,
-    targets_of,
-    training_context,
-)
-from pacgibbs.intake.tally import READINGS
-from pacgibbs.intake.user_loss import Loss, losses_for, require_loss
-from pacgibbs.losses import CLASSIFICATION
+from pacgibbs.intake.own_call import same
+from pacgibbs.intake.problem import Options, Problem, prepared
+from pacgibbs.intake.user_loss import Loss
 from pacgibbs.measure_names import BUILT_IN
 from pacgibbs.measures import Measure
 from pacgibbs.progress import bar
 from pacgibbs.protocols import PROTOCOLS, Protocol
 from pacgibbs.randomness import stream
-from pacgibbs.task import Task
 from pacgibbs.validation import one_of
 
 _RISKS = ("empirical_risk", "test_risk", "generalisation_gap")
 _NEEDS_REFERENCE = "reads the starting weights: pass references, with each model as it began"
+_MOST_WARNINGS = 6
 
 
 @explained
@@ -62,7 +52,7 @@ def evaluate(
     """Compute complexity measures, and risks, for models that are already trained.
 
     Args:
-        models: One trained module, a list of them, or a dict by name.
+        models: One trained module, a dict by name, or any iterable of them.
         data: The examples that they were trained on: a pair `(x, y)`, a Dataset or a DataLoader.
         measures: Names or functions, as a list or as a dict by column. By default every built-in
             measure that applies.
@@ -71,7 +61,8 @@ def evaluate(
 
     Returns:
         A DataFrame with a row for each model. It has a column for each measure, `empirical_risk`,
-        and with `test` also `test_risk` and `generalisation_gap`.
+        and with `test` also `test_risk` and `generalisation_gap`. A built-in measure that cannot
+        be had for a model is NaN. A warning says why, and so does `attrs["reasons"]`.
 
     Example:
         >>> import torch
@@ -82,62 +73,70 @@ def evaluate(
         ['par_norm', 'margin', 'empirical_risk']
     """
     one_of("protocol", protocol, PROTOCOLS)
-    one_of("single_output", single_output, READINGS)
-    require_loss(loss)
-    named, names = _by_name(models), class_names(classes)
-    starts, wanted = _references(references, named), _measures(measures)
-    columns = returned.columns_of(next(iter(named.values())))
-    examples = gathered(data, True, progress, columns)
-    tested = None if test is None else gathered(test, True, progress, examples.findings.columns)
-    first = next(iter(named.values()))
-    trains = any(each.requires_grad for each in first.parameters())
-    narrow = device == "auto" and trains and not suits_gpu(first, examples, Options(0, True))
-    chosen, found = choose_device("cpu" if narrow else device), []
-    with (
-        training_context(stream("evaluate")),
-        bar("evaluating", len(named), progress, "model") as shown,
-    ):
-        for name, module in named.items():
-            if returned.columns_of(module) != columns:
-                raise ValueError(f"model {name!r} was certified on other columns than the first")
-            task = _task(module, examples, tested, names, single_output, loss, chosen)
-            with exact_float32():
-                found.append(_row(task, starts.get(name), wanted, PROTOCOLS[protocol]))
-            shown.update()
-    table = pd.DataFrame(found, pd.Index(list(named)))
-    return table[[*(c for c in table if c not in _RISKS), *(c for c in _RISKS if c in table)]]
-
-
-def _by_name(models: Any) -> dict[Any, nn.Module]:
-    several = isinstance(models, Iterable) and not isinstance(models, nn.Module)
-    named = (
-        dict(models)
-        if isinstance(models, Mapping)
-        else dict(enumerate(models if several else [models]))
+    options = Options(
+        independent_weights=True,
+        classes=classes,
+        single_output=single_output,
+        device=device,
+        loss=loss,
     )
-    if not named:
+    wanted, rows, reasons = _measures(measures), {}, {}
+    examples = tested = columns = None
+    total = len(models) if isinstance(models, list | tuple | Mapping) else None
+    with bar("evaluating", total, progress, "model") as shown:
+        # One at a time, since a generator may load the next weights into the same module.
+        for name, model, start in _with_references(_by_name(models), references):
+            if examples is None:
+                columns = returned.columns_of(model)
+                examples = gathered(data, True, progress, columns)
+                if test is not None:
+                    tested = gathered(test, True, progress, examples.findings.columns)
+            if returned.columns_of(model) != columns:
+                raise ValueError(f"model {name!r} was certified on other columns than the first")
+            rules = PROTOCOLS[protocol]
+            rows[name], lacking = _row(model, start, examples, tested, options, wanted, rules)
+            reasons |= {(name, measure): why for measure, why in lacking.items()}
+            shown.update()
+    if not rows:
         raise ValueError("models is empty")
-    for name, each in named.items():
+    for (name, measure), why in list(reasons.items())[:_MOST_WARNINGS]:
+        warnings.warn(f"{measure} is NaN for model {name!r}: {why}", stacklevel=2)
+    table = pd.DataFrame(rows.values(), pd.Index(list(rows)))
+    table = table[[*(c for c in table if c not in _RISKS), *(c for c in _RISKS if c in table)]]
+    table.attrs["reasons"] = {f"{name}: {measure}": why for (name, measure), why in reasons.items()}
+    return table
+
+
+def _by_name(models: Any) -> Iterator[tuple[Any, nn.Module]]:
+    if isinstance(models, nn.Module) or not isinstance(models, Iterable):
+        models = [models]
+    for name, each in models.items() if isinstance(models, Mapping) else enumerate(models):
         if not isinstance(each, nn.Module):
-            raise ValueError(
-                f"model {name!r} must be a torch.nn.Module, not a {type(each).__name__}"
-            )
-    return named
+            raise ValueError(f"model {name!r} must be a torch.nn.Module, not {type(each).__name__}")
+        if next(each.parameters(), None) is None:
+            raise ValueError(f"model {name!r} has no parameters to measure")
+        yield name, each
 
 
-def _references(references: Any, models: Mapping[Any, nn.Module]) -> dict[Any, Any]:
-    """Each model's starting weights, as a module or a state dict."""
-    if references is None:
-        return {}
-    is_mapping = isinstance(references, Mapping)
-    if isinstance(references, nn.Module) or (
-        is_mapping and all(map(torch.is_tensor, references.values()))
-    ):
-        return dict.fromkeys(models, references)
-    listed: Any = references if is_mapping else list(references)
-    if len(listed) != len(models) or (is_mapping and listed.keys() != models.keys()):
-        raise ValueError(f"references must be one module, or one for each of {list(models)}")
-    return dict(listed) if is_mapping else dict(zip(models, listed, strict=True))
+def _with_references(
+    models: Iterable[tuple[Any, nn.Module]], references: Any
+) -> Iterator[tuple[Any, nn.Module, Any]]:
+    """Each model with its starting weights, which are a module, a state dict or None."""
+    is_state = isinstance(references, Mapping) and all(map(torch.is_tensor, references.values()))
+    if references is None or is_state or isinstance(references, nn.Module):
+        yield from ((name, model, references) for name, model in models)
+        return
+    unequal = "references must be one module, or one for each model"
+    by_name = dict(references) if isinstance(references, Mapping) else None
+    rest = iter(references if by_name is None else by_name.values())
+    for name, model in models:
+        start = next(rest, None)
+        start = start if by_name is None else by_name.get(name)
+        if start is None:
+            raise ValueError(f"{unequal}, but {name!r} has none")
+        yield name, model, start
+    if next(rest, None) is not None:
+        raise ValueError(f"{unequal}, but there are more")
 
 
 def _measures(measures: Any) -> dict[str, str | Measure] | None:
@@ -156,106 +155,100 @@ def _measures(measures: Any) -> dict[str, str | Measure] | None:
     return None if pairs is None else dict(pairs)
 
 
-def _task(
-    trained: nn.Module,
+def _row(
+    model: nn.Module,
+    start: Any,
     examples: Examples,
     tested: Examples | None,
-    names: Any,
-    single_output: str | None,
-    loss: Loss | None,
-    device: torch.device,
-) -> Task:
-    module, few = copy_on(trained, device), rows.some(examples.inputs, 8)
-    if not any(each.requires_grad for each in module.parameters()):  # frozen for inference
-        module.requires_grad_(True)
-    if not any(True for _ in module.parameters()):
-        raise ValueError("a model has no parameters to measure")
-    call = find_call(trial := private_copy(module), few, rows.count_of(few))
-    outputs = as_matrix(call(trial, few), rows.count_of(few)).shape[1]
-    sigmoid = ends_in_sigmoid(trial, call, few)
-    probability = single_output == "probability" or (sigmoid and not single_output)
-    classes = Classes(names, returned.classes_of(trained), examples.findings.categories)
-    labels = targets_of(examples, classes, outputs, loss)
-    losses = losses_for(loss, labels, outputs, probability) if loss else CLASSIFICATION
-    require_usable(module, call, examples, bool(loss))
-    plain, test = ModuleModel(module, call), None
-    train = split_for(plain, examples, labels)
-    if outputs == 1 and not (loss or single_output or sigmoid):
-        _require_logits(plain, train.inputs, train.every)
-    if tested:
-        require_finite(module, call, tested)
-        test = split_for(plain, tested, targets_of(tested, Classes(classes.names), outputs, loss))
-    fresh = Fresh(module, call, outputs, sigmoid, True, (), {})
-    return Task(model_of(fresh, train.inputs, probability, losses, False), train, test)
+    options: Options,
+    wanted: Mapping[str, str | Measure] | None,
+    protocol: Protocol,
+) -> tuple[dict[str, float], dict[str, str]]:
+    """One model's values, and the reason for each that is NaN."""
+    declared = returned.classes_of(model)
+    classes = Classes(class_names(options.classes), declared, examples.findings.categories)
+    plain = with_weights_in_use(model)
+    with prepared(plain, examples, options, stream("evaluate"), classes) as problem:
+        task = replace(problem.task, test=problem.split_of(tested) if tested else None)
+        weights = problem.model.weights()
+        train, test = task.all_scores(weights)
+        _require_read_rightly(model, problem, train.logits)
+        reference = torch.full_like(weights, math.nan)
+        if start is not None:
+            reference = _flat(start, model, problem.model.shapes).to(weights)
+
+        def value(measure: Measure, reference: Tensor) -> float:
+            def as_float(h: built_in.Hypotheses) -> Tensor:  # nothing is descended, so any will do
+                return torch.as_tensor(measure(h), dtype=torch.float64)
+
+            return task.whole(as_float, weights, reference, task.train.every, protocol, train, test)
+
+        obstacles = {name: _obstacle(name, problem, start, tested) for name in BUILT_IN}
+        if wanted is None:
+            wanted = {name: name for name, why in obstacles.items() if not why}
+        row, reasons = {}, {}
+        for name, given in wanted.items():
+            if not isinstance(given, str):
+                row[name] = value(given, reference)
+                lacks_start = start is None and math.isnan(row[name])
+                if lacks_start and not math.isnan(value(given, weights / 2)):
+                    raise ValueError(f"the measure {name} {_NEEDS_REFERENCE}")
+                continue
+            measure = built_in.named(given, protocol)
+            if obstacles[given]:
+                raise ValueError(f"the measure {given} {obstacles[given]}")
+            try:
+                row[name] = value(measure, reference)
+            except (RuntimeError, ValueError, TypeError, IndexError) as error:
+                row[name], reasons[name] = math.nan, str(error).partition("\n")[0]
+            if math.isnan(row[name]):
+                reasons.setdefault(name, "its computation overflows or divides by zero")
+    row["empirical_risk"] = float(train.error.mean())
+    if test:
+        row["test_risk"] = float(test.error.mean())
+        row["generalisation_gap"] = row["test_risk"] - row["empirical_risk"]
+    return row, reasons
 
 
-def _require_logits(model: ModuleModel, x: Any, index: Tensor) -> None:
-    scores = model.scores(model.weights()[None], x, index[None])[0, :, 1]
-    if 0 <= scores.min() <= scores.max() <= 1:
+@torch.no_grad()
+def _require_read_rightly(model: nn.Module, problem: Problem, logits: Tensor) -> None:
+    fresh, options, few = problem.fresh, problem.options, problem.examples.some(8)
+    own, measured = (
+        as_matrix(fresh.call(copy_on(each, "cpu"), few.inputs), len(few))
+        for each in (model, fresh.module)
+    )
+    if not same(own, measured):
+        raise ValueError("the model's masks cannot be multiplied into its weights. Do so yourself.")
+    is_unclear = fresh.outputs == 1 and not (options.loss or options.single_output or fresh.reading)
+    if is_unclear and 0 <= logits[:, 1].min() <= logits[:, 1].max() <= 1:
         raise ValueError(
             "a model's single output lies in [0, 1], but it does not end in a sigmoid. Pass "
             'single_output="probability" for class 1 above 0.5, or "logit" for above 0.'
         )
 
 
-def _row(
-    task: Task, start: Any, wanted: Mapping[str, str | Measure] | None, protocol: Protocol
-) -> dict[str, float]:
-    assert isinstance(task.model, ModuleModel)
-    weights = task.model.weights()
-    train, test = task.all_scores(weights)
-    reference = (
-        torch.full_like(weights, math.nan) if start is None else _flat(start, task).to(weights)
-    )
-    obstacles = {name: _obstacle(name, task, train.logits.shape[1], start) for name in BUILT_IN}
-    wanted = (
-        {name: name for name, why in obstacles.items() if not why} if wanted is None else wanted
-    )
-
-    def value(measure: Measure, reference: Tensor) -> float:
-        def as_float(
-            h: built_in.Hypotheses,
-        ) -> Tensor:  # nothing is descended, so any number will do
-            return torch.as_tensor(measure(h), dtype=torch.float64)
-
-        return task.whole(as_float, weights, reference, task.train.every, protocol, train, test)
-
-    row = {}
-    for name, given in wanted.items():
-        if isinstance(given, str) and obstacles.get(given):
-            raise ValueError(f"the measure {given} {obstacles[given]}")
-        measure = built_in.named(given, protocol) if isinstance(given, str) else given
-        row[name] = value(measure, reference)
-        if start is None and math.isnan(row[name]) and not math.isnan(value(measure, weights / 2)):
-            raise ValueError(f"the measure {name} {_NEEDS_REFERENCE}")
-    row["empirical_risk"] = float(train.error.mean())
-    if test:
-        row["test_risk"] = float(test.error.mean())
-        row["generalisation_gap"] = row["test_risk"] - row["empirical_risk"]
-    return row
+def _obstacle(name: str, problem: Problem, start: Any, tested: Examples | None) -> str:
+    """What the call lacks for a built-in measure, if anything."""
+    traits = BUILT_IN[name]
+    if traits.reads_reference and start is None:
+        return _NEEDS_REFERENCE
+    if traits.reads_test_set and tested is None:
+        return "reads a test set: pass one"
+    if traits.needs_classes and not problem.scores_classes:
+        return "needs classes, and a score for each"
+    return ""
 
 
-def _obstacle(name: str, task: Task, outputs: int, start: Any) -> str:
-    """Why a built-in measure does not apply, if it does not."""
-    traits, matrices = BUILT_IN[name], any(len(shape) > 1 for shape in task.model.shapes.values())
-    reasons = {
-        _NEEDS_REFERENCE: traits.reads_reference and start is None,
-        "reads a test set: pass one": traits.reads_test_set and task.test is None,
-        "needs classes, and a score for each": traits.needs_classes
-        and not scores_classes(task, outputs),
-        "needs a matrix of weights": name == "spectral_product" and not matrices,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), "")
-
-
-def _flat(start: Any, task: Task) -> Tensor:
-    state = start.state_dict() if isinstance(start, nn.Module) else start
-    for name, shape in task.model.shapes.items():
-        if (
-            not isinstance(state, Mapping)
-            or tuple(getattr(state.get(name), "shape", [-1])) != shape
-        ):
+def _flat(start: Any, model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> Tensor:
+    """The weights that were in use at the start."""
+    if isinstance(start, Mapping) and start.keys() == model.state_dict().keys():
+        state, start = start, copy_on(model, "cpu")  # it may hold the model's masks
+        start.load_state_dict(state)
+    state = with_weights_in_use(start).state_dict() if isinstance(start, nn.Module) else start
+    for name, shape in shapes.items():
+        found = state.get(name) if isinstance(state, Mapping) else None
+        if not isinstance(found, Tensor) or found.shape != shape:
             raise ValueError(
                 f"a reference must be like its model, but has no {name!r} of shape {shape}"
             )
-    return torch.cat([state[name].detach().flatten() for name in task.model.shapes])
+    return torch.cat([state[name].detach().flatten() for name in shapes])

@@ -6,7 +6,7 @@ whatever varies from a `Slot`. On a CPU the step is simply called.
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -113,10 +113,26 @@ def record(step: Step) -> Step:
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         step()  # a library may keep a workspace for each stream
-        with torch.cuda.graph(graph, stream=side):
-            step()
+        pool = torch.cuda.graph_pool_handle()
+        try:
+            with torch.cuda.graph(graph, pool, side):
+                step()
+        except Exception:
+            _abandon(graph, pool)
+            raise
     torch.cuda.current_stream().wait_stream(side)
     return graph.replay
+
+
+def _abandon(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    """A failed capture can leave torch's allocator and generators capturing (pytorch#180395)."""
+    with suppress(RuntimeError):  # a newer torch has done this itself
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+    with suppress(RuntimeError):
+        graph.reset()
+    # A capture that ends well takes the default generator out of that state.
+    with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.zeros(1, device="cuda")
 
 
 def lane(device: torch.device) -> AbstractContextManager[Any]:

@@ -158,6 +158,8 @@ def fisher_rao(h: Hypotheses) -> Tensor:
 def spectral_product(h: Hypotheses) -> Tensor:
     """The product of the weight matrices' largest singular values. A filter counts as one row."""
     matrices = [layer.flatten(1) for layer in h.layers.values() if layer.ndim > 1]
+    if not matrices:
+        raise ValueError("the spectral product needs a matrix of weights")
     return torch.stack([matrix_norm(matrix, 2) for matrix in matrices]).prod()
 
 

@@ -1,12 +1,14 @@
 """A model with its examples: the one place where networks are shown to a measure, and scored."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pacgibbs.backends import Backend
 from pacgibbs.backends.grouped import Grouped
@@ -80,7 +82,9 @@ class Task:
     ) -> Hypotheses:
         """The chains as a measure sees them at one step of sampling."""
         index = cache(lambda: self._test_batch(batch))
-        return self._stepping(weights, reference, batch.examples, index, protocol)
+        return self._stepping(
+            self.model.in_use(weights), reference, batch.examples, index, protocol
+        )
 
     def all_scores(self, weights: Tensor) -> tuple[Scores, Scores | None]:
         """On all the training examples, and on the test set.
@@ -122,7 +126,7 @@ class Task:
             def test_risk() -> Tensor:
                 return tested().loss.mean().reshape(1).to(dtype)
 
-            row = weights.detach().to(dtype)[None].requires_grad_()
+            row = model.in_use(weights).detach().to(dtype)[None].requires_grad_()
             layers, through = self._through_layers(row)
             own = cache(partial(logits, through))
             h = self._hypotheses(
@@ -133,7 +137,7 @@ class Task:
             )
             return float(_value(measure, h).detach())
 
-        with torch.enable_grad():
+        with torch.enable_grad(), _twice_differentiable():
             try:
                 return value(torch.float64)
             except RuntimeError:  # the measure multiplies by float32 matrices of its own
@@ -153,8 +157,9 @@ class Task:
         differentiates = self._tried(measure, start, reference, trial, protocol)
 
         def apart(weights: Tensor, references: Tensor, batch: Batch) -> Tensor:
-            with torch.enable_grad():
+            with torch.enable_grad(), _twice_differentiable():
                 weights = weights if weights.requires_grad else weights.detach().requires_grad_()
+                weights = self.model.in_use(weights)
                 tested = cache(lambda: self._test_batch(batch).split(1))
                 rows = zip(
                     weights.split(1), references.split(1), batch.examples.split(1), strict=True
@@ -167,6 +172,7 @@ class Task:
 
         def together(weights: Tensor, references: Tensor, batch: Batch) -> Tensor:
             every = self.on_batch(weights, references, batch, protocol)
+            weights = every.weights
             risks = cache(lambda: every.risk().split(1))
             logits = cache(
                 lambda: self.model.logits(weights, self.train.inputs, batch.examples).split(1)
@@ -191,7 +197,7 @@ class Task:
     ) -> bool:
         """Refuse a measure that cannot be sampled. Returns whether it takes derivatives itself."""
         row, taken = start.detach()[None].requires_grad_(), list[Tensor]()
-        with torch.enable_grad():
+        with torch.enable_grad(), _twice_differentiable():
             h, through = self._alone(
                 row, reference[None], batch.examples, partial(self._test_batch, batch), protocol
             )
@@ -296,6 +302,11 @@ class Task:
         if self.test is None:
             raise ValueError("the measure reads test_risk, but there is no test set")
         return self.test
+
+
+def _twice_differentiable() -> AbstractContextManager[Any]:
+    """The fused kernels for attention have no second derivative."""
+    return sdpa_kernel(SDPBackend.MATH)
 
 
 def _only(rows: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class Backend(Protocol):
 def choose_backend(device: str = "auto") -> Backend:
     """The fastest back end on `device`, which is "auto", "cpu" or "cuda"."""
     chosen = choose_device(device)
-    return _cuda_backend() if chosen.type == "cuda" else _cpu_backend()
+    return _cuda_backend(torch.cuda.current_device()) if chosen.type == "cuda" else _cpu_backend()
 
 
 @cache
@@ -56,17 +56,18 @@ def _cpu_backend() -> Backend:
 
 
 @cache
-def _cuda_backend() -> Backend:
-    grouped = Grouped(torch.device("cuda"))
+def _cuda_backend(number: int) -> Backend:
+    """A kernel belongs to one GPU, so each has its own."""
+    device = torch.device("cuda", number)
     return _proven(
-        lambda: Fused(grouped.device), grouped, "grouped PyTorch instead of the CUDA kernel"
+        lambda: Fused(device), Grouped(device), "grouped PyTorch instead of the CUDA kernel"
     )
 
 
 @cache
 def rough_backend(exact: Backend) -> Backend:
     """One that may round to bfloat16, for what enters no bound. `exact` if there is none."""
-    if not isinstance(exact, Fused) or not tensor.has_room():
+    if not isinstance(exact, Fused) or not tensor.has_room(exact.device):
         return exact
     return _proven(
         lambda: tensor.TensorCores(exact), exact, "float32 instead of tensor cores", True
@@ -78,12 +79,9 @@ def _proven(
 ) -> Backend:
     try:
         error = proving.disagreement(kernel := make(), rough)
-        if error > (proving.ROUGH_TOLERANCE if rough else proving.TOLERANCE):
-            reason = f"it disagrees with autograd, by {error:.1g}"
-        elif proving.seconds(kernel) >= proving.seconds(rival):
-            reason = "it is no faster on this GPU"
-        else:
+        if error <= (proving.ROUGH_TOLERANCE if rough else proving.TOLERANCE):
             return kernel
+        reason = f"it disagrees with autograd, by {error:.1g}"
     except (RuntimeError, OSError, AssertionError, TypeError, ValueError) as failure:
         reason = f"it cannot run here ({failure})"
     warnings.warn(f"Using {otherwise}: {reason}.", SlowPathWarning, stacklevel=4)

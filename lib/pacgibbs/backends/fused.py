@@ -2,7 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ _MOST_PARTS = 256
 
 def bindings() -> tuple[Any, Any]:
     """NVIDIA's driver and compiler modules."""
+    if torch.version.hip:
+        raise KernelUnavailableError("it is written for NVIDIA's GPUs, and this is ROCm")
     try:
         from cuda.bindings import driver, nvrtc
     except ImportError as error:
@@ -50,24 +53,37 @@ def compiled(architecture: str, source: Path = SOURCE) -> tuple[bytes, str]:
 
 
 class Program:
-    """A source's kernels, loaded on the current GPU. `shared` gives each one's shared memory."""
+    """A source's kernels, loaded on one GPU. `shared` gives each one's shared memory."""
 
-    def __init__(self, source: Path, threads: int, shared: Mapping[str, int]) -> None:
-        self._number, self._threads, self._shared = torch.cuda.current_device(), threads, shared
+    def __init__(
+        self, source: Path, threads: int, shared: Mapping[str, int], device: torch.device
+    ) -> None:
+        self._number, self._threads, self._shared = device.index or 0, threads, shared
         self._driver = driver = bindings()[0]
         architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(self._number))
         binary, _ = compiled(architecture, source)
         _result(driver.cuInit(0))
         gpu = _result(driver.cuDeviceGet(self._number))
         self._context = _result(driver.cuDevicePrimaryCtxRetain(gpu))  # the one that torch uses
-        _result(driver.cuCtxSetCurrent(self._context))
-        module = _result(driver.cuModuleLoadData(binary))
-        self._functions = {
-            n: _result(driver.cuModuleGetFunction(module, n.encode())) for n in shared
-        }
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        for name in filter(shared.get, shared):  # more than 48 KB must be asked for
-            _result(driver.cuFuncSetAttribute(self._functions[name], limit, shared[name]))
+        self._functions = {}
+        with self._on_its_gpu():
+            module = _result(driver.cuModuleLoadData(binary))
+            for name, size in shared.items():
+                self._functions[name] = _result(driver.cuModuleGetFunction(module, name.encode()))
+                if size:  # more than 48 KB must be asked for
+                    _result(driver.cuFuncSetAttribute(self._functions[name], limit, size))
+
+    @contextmanager
+    def _on_its_gpu(self) -> Iterator[None]:
+        """The thread may be one of autograd's, or have another GPU, which it gets back."""
+        before = _result(self._driver.cuCtxGetCurrent())
+        _result(self._driver.cuCtxSetCurrent(self._context))
+        try:
+            yield
+        finally:
+            if int(before):  # a thread that had none keeps this one, as torch would leave it
+                _result(self._driver.cuCtxSetCurrent(before))
 
     def launch(
         self, name: str, grid: tuple[int, int], tensors: Sequence[Tensor | None], *sizes: int
@@ -78,11 +94,10 @@ class Program:
         values = (*(0 if each is None else each.data_ptr() for each in tensors), *sizes)
         types = (ctypes.c_void_p,) * len(tensors) + (ctypes.c_longlong,) * len(sizes)
         stream = self._driver.CUstream(torch.cuda.current_stream(self._number).cuda_stream)
-        _result(self._driver.cuCtxSetCurrent(self._context))  # autograd has threads of its own
         shape = (*grid, 1, self._threads, 1, 1, self._shared[name])
-        _result(
-            self._driver.cuLaunchKernel(self._functions[name], *shape, stream, (values, types), 0)
-        )
+        function = self._functions[name]
+        with self._on_its_gpu():
+            _result(self._driver.cuLaunchKernel(function, *shape, stream, (values, types), 0))
 
 
 class Fused:
@@ -90,7 +105,7 @@ class Fused:
 
     def __init__(self, device: torch.device) -> None:
         shared = {"logits": SHARED_BYTES, "loss_and_gradient": SHARED_BYTES, "total": 0}
-        self.device, self._program = device, Program(SOURCE, THREADS, shared)
+        self.device, self._program = device, Program(SOURCE, THREADS, shared, device)
 
     def logits(self, weights: Tensor, images: Tensor, index: Tensor) -> Tensor:
         given = checked_arguments("cuda", weights, images, index)[:3]

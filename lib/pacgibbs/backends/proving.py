@@ -1,6 +1,5 @@
-"""A GPU's kernel must earn its place: it has to agree with autograd, and to beat its rival."""
+"""A GPU's kernel is used only if it agrees with autograd on that GPU."""
 
-import time
 from typing import Any
 
 import torch
@@ -56,16 +55,6 @@ def disagreement(backend: Any, rough: bool = False) -> float:
     )
     errors = [(a.cpu() - b).norm() / b.norm() for a, b in zip(found, truth, strict=True)]
     return float(torch.stack(errors).detach().nan_to_num(torch.inf).max())
-
-
-def seconds(backend: Any, chains: int = 64) -> float:
-    """The least time that a gradient takes, in a few tries."""
-    given, times = example(chains, 64, backend.device), []
-    for _ in range(4):
-        began = time.perf_counter()
-        backend.loss_and_gradient(*given)[0].cpu()  # which waits for the device
-        times.append(time.perf_counter() - began)
-    return min(times)
 
 
 def example(chains: int, count: int, device: torch.device) -> list[torch.Tensor]:

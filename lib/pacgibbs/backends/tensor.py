@@ -18,9 +18,9 @@ _SHARE = 32  # examples a block: a multiple of 8 that does not depend on the num
 _MOST_PARTS = 256
 
 
-def has_room() -> bool:
+def has_room(device: torch.device) -> bool:
     """An A100 and an H100 have the instructions and the shared memory. Smaller GPUs do not."""
-    gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
+    gpu: Any = torch.cuda.get_device_properties(device)
     return bool(gpu.major >= 8 and gpu.shared_memory_per_block_optin >= SHARED_BYTES)
 
 
@@ -30,7 +30,10 @@ class TensorCores:
     def __init__(self, exact: Fused) -> None:
         shared = {"pack": 0, "logits": SHARED_BYTES, "loss_and_gradient": SHARED_BYTES}
         self.device, self._exact = exact.device, exact
-        self._program, self._order = Program(SOURCE, THREADS, shared), _order().to(exact.device)
+        self._program, self._order = (
+            Program(SOURCE, THREADS, shared, exact.device),
+            _order().to(exact.device),
+        )
 
     def logits(self, weights: Tensor, images: Tensor, index: Tensor) -> Tensor:
         own, *examples = checked_arguments("cuda", weights, images, index)[:3]

@@ -4,7 +4,7 @@ import math
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import (
     FIRST_COMPLETED,
     BrokenExecutor,
@@ -141,29 +141,42 @@ def _lanes(
         ]
     import torch
 
-    from pacgibbs.devices import choose_device
-
-    # What can fail for every run is done here, once, so that the fault shows before any work.
-    chosen = {where: choose_device(where).type for where in set(wanted)}
+    # What can fail for every run is done once, so that the fault shows before any work.
+    chosen = {}
+    for where in set(wanted):
+        kinds = {type(run) for run, own in zip(todo, wanted, strict=True) if own == where}
+        chosen[where] = _prepared(where, kinds, here=executor is not None)
     runs = _by_device(todo, [chosen[where] for where in wanted])
-    for where, own in runs.items():
-        for kind in {type(run) for run in own}:
-            kind.prepare(torch.device(where))
     for resource in resources:
         resource.fetch()
     gpus = torch.cuda.device_count() if "cuda" in runs else 0
     if executor:
         count = min(jobs or gpus or loky.cpu_count(), len(todo))
         return [_Lane(Workers(executor, lambda: count), runs, "cuda" in runs)]
-    counts = {
-        "cuda": (len(runs) == 1 and jobs) or gpus,
-        "cpu": jobs or max(loky.cpu_count() - gpus, 1),
-    }
     lanes = []
     for where, own in runs.items():
-        workers = local_workers(min(counts[where], len(own)), gpus * (where == "cuda"))
+        if where == "cuda":
+            count = jobs if jobs and len(runs) == 1 else gpus
+        else:
+            count = jobs or max(loky.cpu_count() - gpus, 1)
+        workers = local_workers(min(count, len(own)), gpus if where == "cuda" else 0)
         lanes.append(_Lane(stack.enter_context(workers), {where: own}, where == "cuda"))
     return lanes
+
+
+def _prepared(device: str, kinds: Collection[type[Run]], here: bool) -> str:
+    """The kind of device that `device` stands for, with the kinds' kernels built.
+
+    A GPU is tried in a process that then ends, since some admit only one process at a time.
+    """
+    import torch
+
+    from pacgibbs.campaign import worker
+
+    if here or device == "cpu" or not torch.cuda.device_count():
+        return worker.prepare(kinds, device)
+    with local_workers(1, 1) as trial:
+        return trial.executor.submit(worker.prepare, kinds, device).result()
 
 
 def _by_device(runs: Sequence[Run], devices: Sequence[str]) -> dict[str, list[Run]]:

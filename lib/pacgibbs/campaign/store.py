@@ -43,7 +43,7 @@ class Store:
             return _parse(path, run)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             _warn_damaged(path, error)
             return None
 

@@ -7,7 +7,7 @@ import platform
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -19,6 +19,8 @@ from pacgibbs.campaign.run import Arrays, Run
 from pacgibbs.campaign.store import Record
 from pacgibbs.checkpoints import Keeper, kept_by
 from pacgibbs.devices import choose_device, exact_float32
+from pacgibbs.intake.digest import digest
+from pacgibbs.intake.usercode import imported_inside, is_users
 from pacgibbs.version import VERSION
 
 _alone = threading.Lock()  # a Dask worker may have several threads, and runs share global state
@@ -42,7 +44,8 @@ def execute(
         raise RuntimeError(f"this worker's pacgibbs computes {first.kind} runs by another method")
     chosen, read = choose_device(device), _fingerprints(runs, inputs)
     with _alone, worker_arithmetic(), exact_float32():
-        keeper = Keeper(checkpoints or Path(), json.dumps([chosen.type, read]), deadline)
+        origin = json.dumps([chosen.type, read, *_users_code(type(first))])
+        keeper = Keeper(checkpoints or Path(), origin, deadline)
         with kept_by(keeper if checkpoints and checkpoints.parent.is_dir() else None):
             outcomes = first.execute(runs, inputs, chosen)
         seconds = keeper.seconds()
@@ -60,6 +63,23 @@ def execute(
         )
         for run, outcome, fingerprint in zip(runs, outcomes, read, strict=True)
     ]
+
+
+def _users_code(kind: type[Run]) -> list[str]:
+    """A key leaves the code out, but a checkpoint must not outlive an edit of it.
+
+    The library's own kinds have their `method` for that.
+    """
+    if not is_users(kind):
+        return []
+    own = [each for each in kind.__mro__ if is_users(each)]
+    members = {name: each for base in reversed(own) for name, each in vars(base).items()}
+    written = [
+        getattr(each, "__func__", getattr(each, "fget", each))
+        for name, each in sorted(members.items())
+        if not name.startswith("__")
+    ]
+    return [digest((written, [imported_inside(each) for each in written]))]
 
 
 def _plain(measurements: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,6 +103,13 @@ def worker_arithmetic() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def prepare(kinds: Iterable[type[Run]], device: str) -> str:
+    chosen = choose_device(device)
+    for kind in kinds:
+        kind.prepare(chosen)
+    return chosen.type
+
+
 def rooms(kinds: Sequence[type[Run]], device: str) -> list[int]:
     return [kind.room(choose_device(device)) for kind in kinds]
 
@@ -102,10 +129,10 @@ def _fingerprints(runs: Sequence[Run], inputs: Mapping[Run, Arrays]) -> list[dic
 
     @cache  # many predictors read one zoo
     def of(needs: tuple[Run, ...]) -> dict[str, str]:
-        digest = hashlib.sha256()
+        hasher = hashlib.sha256()
         for need in needs:
             for name in sorted(inputs[need]):
-                digest.update(inputs[need][name].tobytes())
-        return {"inputs": digest.hexdigest()[:12]} if needs else {}
+                hasher.update(inputs[need][name].tobytes())
+        return {"inputs": hasher.hexdigest()[:12]} if needs else {}
 
     return [of(tuple(run.needs)) for run in runs]

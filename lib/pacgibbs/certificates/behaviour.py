@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -19,13 +18,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pacgibbs.certificates import probes, weights
+from pacgibbs.certificates import probes
 from pacgibbs.devices import exact_float32
 from pacgibbs.intake import own_call, rows
 from pacgibbs.intake.calling import Call, uncompiled
-from pacgibbs.intake.copying import contents
 from pacgibbs.intake.source import Block
-from pacgibbs.intake.usercode import nested_code
 from pacgibbs.randomness import seeded, stream
 
 Behaviour = dict[str, Any]
@@ -96,11 +93,25 @@ def behaviour_of(
     return {"call": way, "inputs": outline, "probes": {"grids": grids, "hash": _hash(grids, found)}}
 
 
-def responds_alike(behaviour: Behaviour, copied: Any, own: Any) -> bool:
-    """Whether `copied` has this behaviour, and so does `own`, of which it is a copy."""
+def is_of_function(behaviour: Behaviour) -> bool:
+    """Or of an estimator. Before format 4, only those had digests."""
+    return bool(behaviour.get("function", "digests" in behaviour))
+
+
+def secret_of(behaviour: Behaviour, found: Mapping[int, Any]) -> str:
+    """Another hash of the model's responses, which the certificate does not store."""
+    return _hash(behaviour["probes"]["grids"], found, "secret")
+
+
+def responses_for(behaviour: Behaviour, copied: Any) -> dict[int, Any]:
+    sets = [grid["set"] for grid in behaviour["probes"]["grids"]]
+    return responses(copied, call_of(behaviour), behaviour["inputs"], sets)
+
+
+def responds_alike(behaviour: Behaviour, found: Mapping[int, Any], own: Any) -> bool:
+    """Whether a copy's responses show this behaviour, and `own`, the original, gives the same."""
     grids, call, outline = behaviour["probes"]["grids"], call_of(behaviour), behaviour["inputs"]
     sets = [grid["set"] for grid in grids]
-    found = responses(copied, call, outline, sets)
     if len(found) < len(sets) or _hash(grids, found) != behaviour["probes"]["hash"]:
         return False
     with own_call.borrowed(own), quietly():
@@ -127,8 +138,8 @@ def _sketch(values: Tensor) -> NDArray[np.float64]:
     return np.append(math.log(size), directions @ flat / (size * math.sqrt(len(flat))))
 
 
-def _hash(grids: Sequence[Mapping[str, Any]], found: Mapping[int, Any]) -> str:
-    parts: list[Any] = []
+def _hash(grids: Sequence[Mapping[str, Any]], found: Mapping[int, Any], *salt: str) -> str:
+    parts: list[Any] = [*salt]
     for grid in grids:
         values = found[grid["set"]]
         if "step" in grid and isinstance(values, Tensor):
@@ -137,42 +148,3 @@ def _hash(grids: Sequence[Mapping[str, Any]], found: Mapping[int, Any]) -> str:
         else:
             parts.append(values.tolist())
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:32]
-
-
-def parameters_hash(estimator: Any) -> str:
-    """Of scikit-learn's `get_params`, whose whole numbers `contents_hash` passes over."""
-    given = estimator.get_params() if hasattr(estimator, "get_params") else {}
-    # How many threads it takes, and how much it says, change no prediction.
-    whole = {
-        n: v for n, v in given.items() if type(v) is int and not n.endswith(("jobs", "verbose"))
-    }
-    return hashlib.sha256(repr(sorted(whole.items())).encode()).hexdigest()[:32]
-
-
-def contents_hash(predictor: Any) -> str:
-    """Of what an estimator or a function holds, since it has no state dict."""
-    hasher = hashlib.sha256()
-    for value in contents(predictor):
-        if isinstance(value, CodeType):  # its operations vary with the version of Python
-            parts = [(code.co_names, _constants(code)) for code in nested_code(value)]
-            hasher.update(repr(parts).encode())
-        elif isinstance(value, Tensor):
-            if not nn.parameter.is_lazy(value):
-                hasher.update(weights.encode(value)["data"].encode())
-        elif isinstance(value, np.ndarray):
-            hasher.update(_array_bytes(value))
-        elif isinstance(value, bytes | bytearray):
-            hasher.update(value)
-        elif not isinstance(value, int | np.integer):  # which may be a count of calls
-            hasher.update(repr(value).encode(errors="replace"))
-    return hasher.hexdigest()[:32]
-
-
-def _constants(code: CodeType) -> list[Any]:
-    return [each for each in code.co_consts if isinstance(each, int | float | str) and each]
-
-
-def _array_bytes(values: Any) -> bytes:
-    if values.dtype.names:  # the padding between fields holds anything
-        return b"".join(_array_bytes(values[name]) for name in values.dtype.names)
-    return contents_hash(values.tolist()).encode() if values.dtype == object else values.tobytes()

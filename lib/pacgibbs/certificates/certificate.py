@@ -1,16 +1,13 @@
 """What the certify functions return: a bound, what it rests on, and the model that it covers."""
 
-import hashlib
 import html
 import inspect
-import json
 import math
 import os
 import textwrap
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -18,21 +15,23 @@ from torch import nn
 from pacgibbs.certificates import (
     arithmetic,
     behaviour,
+    comparison,
     explanation,
-    format_2,
     probes,
     provenance,
+    stored_json,
     weights,
 )
-from pacgibbs.files import NewerFormatError
+from pacgibbs.certificates.held import IncomparableError
+from pacgibbs.certificates.stored_json import FORMAT
 from pacgibbs.intake import returned
 from pacgibbs.intake.calling import CASTS
 from pacgibbs.intake.copying import evaluated_copy, overrides_modes, private_copy
 from pacgibbs.intake.fresh import Standardised
 from pacgibbs.intake.labels import class_names
 from pacgibbs.intake.user_loss import Loss
+from pacgibbs.printing import chance, rounded_up
 
-FORMAT = 3
 _WEIGHTS_ONLY = "compares weights only, so it cannot notice other code or plain attributes"
 
 
@@ -119,7 +118,7 @@ class Certificate:
         return explanation.explained(self, self._summary()[0], self._observed)
 
     def covers(self, model: Any) -> bool:
-        """Whether `model` has the certified weights, and the same outputs on made-up inputs.
+        """Whether `model` has the certified weights, values and code, and the same outputs.
 
         Args:
             model: A module, an estimator or a function.
@@ -128,7 +127,11 @@ class Certificate:
             True if it is the certified model.
         """
         self._warn_if_weights_only()
-        return not self._difference(self._copy_of(model), model)
+        try:
+            return not self._difference(self._copy_of(model), model)
+        except IncomparableError as error:
+            warn_caller(f"covers() is False, since {error}")
+            return False
 
     def verify(self, data: Any, *, loss: Loss | None = None) -> None:
         """Check the certificate against its data. A ValueError names whatever differs.
@@ -166,7 +169,7 @@ class Certificate:
             named = self.model.named_parameters(remove_duplicate=False) if self._weights else ()
             fixed = [name for name, each in named if not each.requires_grad]
             content["weights"] = weights.abridged(self._weights, fixed)
-        return json.dumps(content | {"checksum": _checksum(content)}, allow_nan=False, indent=1)
+        return stored_json.written(content)
 
     @classmethod
     def from_json(cls, text: str | bytes | os.PathLike[str], model: Any = None) -> "Certificate":
@@ -182,7 +185,7 @@ class Certificate:
         Returns:
             The certificate.
         """
-        content = _parsed(Path(text).read_bytes() if isinstance(text, os.PathLike) else text)
+        content = stored_json.parsed(text)
         try:
             version = content.pop("format")
             content |= {name: tuple(content[name]) for name in ("assumptions", "warnings")}
@@ -192,7 +195,7 @@ class Certificate:
             certificate = cls(**content)
             if version >= 3:
                 arithmetic.require_consistent(certificate, certificate._parts)
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, AttributeError, ArithmeticError) as error:
             raise ValueError(f"text is not a certificate: {error}") from error
         if model is not None:
             restored = certificate._restored(model)
@@ -217,26 +220,20 @@ class Certificate:
     def _difference(self, copied: Any, own: Any) -> str:
         """How a model, of which `copied` is a copy, differs from the certified one, if it does."""
         known = self._behaviour
-        if isinstance(copied, nn.Module) == ("digests" in known):
-            return f"that is {'an estimator or a function' if 'digests' in known else 'a module'}"
+        if isinstance(copied, nn.Module) == behaviour.is_of_function(known):
+            is_module = not behaviour.is_of_function(known)
+            return "that is a module" if is_module else "that is an estimator or a function"
         if odd := weights.differing(weights.encoded(copied, *self._stored_as), self._weights):
             return f"its {odd[0]!r} has other values, another type, or other ties"
-        if "digests" in known and behaviour.contents_hash(copied) not in known["digests"]:
-            return "it holds other fitted values, or other code"
-        if "parameters" in known and behaviour.parameters_hash(own) != known["parameters"]:
-            return "it has other settings"
-        if "responses" in known:
-            alike = format_2.responds_alike(known, copied)
-        else:
-            alike = not known or behaviour.responds_alike(
-                known, copied, own if self.provenance else copied
-            )
-        return "" if alike else "it gives other outputs on the certificate's probe inputs"
+        found, gaps = comparison.difference(known, self.provenance, copied, own)
+        for sentence in gaps:
+            warn_caller(sentence)
+        return found
 
     def _restored(self, own: Any) -> Any:
         self._warn_if_weights_only()
         model = self._copy_of(own)
-        if isinstance(model, nn.Module) and "digests" not in self._behaviour:
+        if isinstance(model, nn.Module) and not behaviour.is_of_function(self._behaviour):
             if self.settings.get("standardise") and not isinstance(model, Standardised):
                 model = Standardised(model, self._weights["mean"]["shape"][0]).eval()
             # If `eval()` merges trained weights into frozen ones that were left out, it goes last.
@@ -252,13 +249,11 @@ class Certificate:
         return model
 
     def _without_examples(self) -> behaviour.Behaviour:
-        """What format 3 may keep of format 2's behaviour. New probes need the model."""
+        """What later formats may keep of format 2's behaviour. New probes need the model."""
         old = self._behaviour
         call, outline = behaviour.call_of(old), probes.without_ranges(old["inputs"])
-        copied, sets = (
-            private_copy(self.model),
-            () if self.model is None else behaviour.usable_sets(),
-        )
+        copied = private_copy(self.model)
+        sets = () if self.model is None else behaviour.usable_sets()
         new = behaviour.behaviour_of(
             copied, call, outline, behaviour.responses(copied, call, outline, sets)
         )
@@ -269,19 +264,19 @@ class Certificate:
             warn_caller(f"This certificate has no probes, as in format 1. It {_WEIGHTS_ONLY}.")
 
     def _summary(self) -> tuple[str, dict[str, str]]:
-        bound = explanation.rounded_up(self.bound)
+        bound, delta = f"{rounded_up(self.bound):.4f}", chance(self.delta)
         if self.rigorous:
             risk = "mean loss" if "loss" in self.settings else "error rate"
-            verdict = f"{risk} at most {bound}, except with probability {self.delta:g}"
+            verdict = f"{risk} at most {bound}, except with probability {delta}"
         else:
-            verdict = f"estimated bound {bound} at δ = {self.delta:g}; NOT A GUARANTEE"
+            verdict = f"estimated bound {bound} at δ = {delta}; NOT A GUARANTEE"
         rows = {
             "method": self.method,
             "empirical risk": f"{self.empirical_risk:.4f} on {self.n:,} examples",
             "complexity": f"{self.complexity:.1f} nats",
         }
         for label, own in self.class_bounds.items():
-            rows[f"class {label!r}"] = f"at most {explanation.rounded_up(own)}"
+            rows[f"class {label!r}"] = f"at most {rounded_up(own):.4f}"
         if cast := CASTS.get(self._behaviour.get("call", {}).get("cast"), ""):
             rows["inputs"] = f"the model takes {cast}, so they were converted"
         if self._observed.get("constant"):
@@ -289,7 +284,7 @@ class Certificate:
         probed = self._behaviour.get("responses") or self._behaviour.get("probes", {}).get(
             "grids", ()
         )
-        if "digests" not in self._behaviour and not any(probed):
+        if not self._behaviour.keys() & {"digests", "held"} and not any(probed):
             rows["covers()"] = _WEIGHTS_ONLY
         return f"{self.name}: {verdict}", rows
 
@@ -319,23 +314,3 @@ class Certificate:
         for title, items in self._notes().items():
             parts += [text("p", f"{title}:"), "<ul>", *(text("li", x) for x in items), "</ul>"]
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
-
-
-def _checksum(content: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def _parsed(text: str | bytes) -> dict[str, Any]:
-    try:
-        content = json.loads(text)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"text is not a certificate's JSON: {error}") from error
-    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
-        raise ValueError("text is not a certificate: it has no format version")
-    if (version := content["format"]) > FORMAT:
-        raise NewerFormatError(
-            f"this certificate has format {version}. Upgrade pacgibbs to read it."
-        )
-    if content.pop("checksum", None) != _checksum(content) or "weights" not in content:
-        raise ValueError("the certificate is damaged or was edited: its checksum is wrong")
-    return content

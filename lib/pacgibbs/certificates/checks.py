@@ -17,13 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pacgibbs.certificates import behaviour, probes
+from pacgibbs.certificates import behaviour, held, probes
 from pacgibbs.devices import exact_float32
 from pacgibbs.intake import own_call
-from pacgibbs.intake.calling import Call, find_call, output_parts, rounds_by_batch, uncompiled
-from pacgibbs.intake.copying import evaluated_copy, private_copy, registered
+from pacgibbs.intake.calling import Call, find_call, rounds_by_batch, uncompiled
+from pacgibbs.intake.copying import evaluated_copy, registered
 from pacgibbs.intake.examples import are_tensors
 from pacgibbs.intake.fresh import DECLARE
+from pacgibbs.intake.heads import reading_of
 from pacgibbs.intake.labels import Classes, class_names
 from pacgibbs.intake.problem import Problem
 from pacgibbs.intake.reading import Findings, Reading
@@ -31,7 +32,7 @@ from pacgibbs.intake.reads import Reads, address
 from pacgibbs.intake.returned import classes_of, columns_of
 from pacgibbs.intake.source import Block
 from pacgibbs.intake.tally import Count, Tally
-from pacgibbs.intake.user_loss import Loss
+from pacgibbs.intake.user_loss import Loss, require_same_losses
 from pacgibbs.model import BLOCK
 from pacgibbs.progress import bar
 from pacgibbs.randomness import seeded, stream
@@ -93,11 +94,13 @@ def score(
         with seeded(stream("checks")):
             # The twin meets the probes before any example, and so shows what examples change.
             scored, twin = evaluated_copy(model), evaluated_copy(model)
-            digests = [] if isinstance(model, nn.Module) else [behaviour.contents_hash(twin)]
+            unrun = held.holdings_of(twin)
             reads, twin_reads = Reads(scored), Reads(twin)
-            output = output_parts(call(scored, trial.inputs, reads))[0]
+            reading = reading_of(call(scored, trial.inputs, reads), reads)
             at_first = own_call.require_repeatable(scored, call, trial)
-        warnings = _note_sigmoid(tally, output, reads) + [_SINGLY] * call.singly
+        warnings = _note_reading(tally, reading)
+        if call.singly:
+            warnings.append(_SINGLY)
 
         spots, shapes, of_first = own_call.Spots(), set(), None
         for block in chain([first], rest):
@@ -114,6 +117,7 @@ def score(
             doubts = _unpaid_values(reads, training) + _changes(twin, scored, training)
             before = behaviour.responses(twin, call, outline, behaviour.usable_sets())
             found = behaviour.behaviour_of(twin, call, outline, before)
+            secret = behaviour.secret_of(found, before)
             after = behaviour.responses(scored, call, outline, list(before))
             again = own_call.values_of(call(scored, trial.inputs), len(trial))
             if not (behaviour.agree(before, after) and own_call.same(at_first, again)):
@@ -127,11 +131,14 @@ def score(
                 own_call.require_one_label(twin, call, first, bool(tally.loss))
             doubts += data.doubts
             doubts += _own_call(model, scored, twin, call, (first, of_first), spots, data)
+            if tally.loss and tally.first_losses is not None:
+                with own_call.borrowed(model):
+                    own = call(model, first.inputs)
+                require_same_losses(tally.loss, own, first, tally.first_losses)
     tally.classes.finish()
     doubts += _unclear_outputs(tally, model) + _shared_values(reads, twin_reads)
-    if digests:
-        found["digests"] = sorted({*digests, behaviour.contents_hash(private_copy(scored))})
-        found["parameters"] = behaviour.parameters_hash(scored)
+    found["function"] = not isinstance(model, nn.Module)
+    found["held"] = held.description(unrun, held.holdings_of(twin), secret)
     device = next(iter(registered(scored).values()), torch.empty(0)).device.type
     return Scored(scored, tally, found, data, device, tuple(doubts), tuple(warnings))
 
@@ -160,13 +167,9 @@ def score_held_out(
     return replace(found, behaviour=found.behaviour | {"tensors": are_tensors(first)})
 
 
-def score_trained(problem: Problem, weights: Tensor, index: Tensor | None = None) -> Scored:
+def score_trained(problem: Problem, weights: Tensor) -> Scored:
     """The model with these weights, and the errors that this very model makes on the sample."""
-    index, options, fresh = (
-        problem.sample if index is None else index,
-        problem.options,
-        problem.fresh,
-    )
+    index, options, fresh = problem.sample, problem.options, problem.fresh
     unregistered = (*fresh.unregistered, *problem.unregistered)
     training = Training(problem.model.layers(weights), options.independent_weights, unregistered)
     tally = Tally(Classes(problem.names), options.single_output, options.loss)
@@ -265,14 +268,13 @@ def _own_call(
     return list(dict.fromkeys(doubts))
 
 
-def _note_sigmoid(tally: Tally, output: Any, reads: Reads) -> list[str]:
-    is_single = isinstance(output, Tensor) and output.shape[1:].numel() == 1
-    if tally.loss or tally.single_output or not is_single or reads.origin(output) != "sigmoid":
+def _note_reading(tally: Tally, reading: str | None) -> list[str]:
+    if tally.loss or tally.single_output or not reading:
         return []
-    tally.single_output = "probability"
+    tally.single_output = reading
     return [
-        "The model ends in a sigmoid, so its output is read as a probability, with class 1 above "
-        '0.5. Pass single_output="probability" to say so yourself.'
+        f"The model ends in a sigmoid, so its output is read as a {reading.replace('_', '-')}, "
+        f'with class 1 above even odds. Pass single_output="{reading}" to say so yourself.'
     ]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from pacgibbs.bounds import kl_inverse
 from pacgibbs.certificates.arithmetic import trained_bound
 from pacgibbs.holdout_bounds import binomial_tail_bound
+from pacgibbs.printing import chance, rounded_up
 
 LEARNED_NOTHING = (
     "The model has learned nothing: it does about as well as one that ignores its inputs. "
@@ -22,15 +23,9 @@ class Explanation(str):
         return str(self)
 
 
-def rounded_up(bound: float) -> str:
-    """To four places, in the direction that keeps it true."""
-    return f"{math.ceil(bound * 1e4) / 1e4:.4f}"
-
-
 def explained(certificate: Any, headline: str, observed: Mapping[str, Any]) -> Explanation:
-    risk, n, delta, bound = (
-        getattr(certificate, a) for a in ("empirical_risk", "n", "delta", "bound")
-    )
+    risk, n = certificate.empirical_risk, certificate.n
+    delta, bound = certificate.delta, certificate.bound
     method, settings = certificate.method, certificate.settings
     if "loss" in settings:
         held_out = bound if method == "holdout" else float(kl_inverse(risk, -math.log(delta) / n))
@@ -41,14 +36,14 @@ def explained(certificate: Any, headline: str, observed: Mapping[str, Any]) -> E
     free = min(free, bound)
     parts = [
         ("error", risk, f"on the {n:,} examples that were scored"),
-        ("sampling margin", free - risk, f"for having only {n:,}, at δ = {delta:g}"),
+        ("sampling margin", free - risk, f"for having only {n:,}, at δ = {chance(delta)}"),
         ("complexity", bound - free, f"for learning from them: {certificate.complexity:.1f} nats"),
     ]
     lines = [headline, *(f"  {name:17}{value:.4f}  {why}" for name, value, why in parts)]
     for name, nats in certificate.settings.get("complexity_parts", {}).items():
         lines.append(f"    {name:15}{nats:.1f} nats")
     paragraphs = [
-        f"A hold-out of {n:,} examples with the same error would give {rounded_up(held_out)}.",
+        f"A hold-out of {n:,} examples with the same error would give {rounded_up(held_out):.4f}.",
         *_remedies(certificate, observed, free - risk, bound - free),
         *(each for each in certificate.warnings if each != LEARNED_NOTHING),
     ]

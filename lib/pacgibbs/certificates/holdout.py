@@ -7,7 +7,8 @@ from pacgibbs.arguments import explained
 from pacgibbs.certificates import arithmetic, checks, provenance
 from pacgibbs.certificates.certificate import Certificate
 from pacgibbs.certificates.issuing import INDEPENDENT_EXAMPLES, issue
-from pacgibbs.intake.tally import READINGS, Tally
+from pacgibbs.intake.heads import READINGS
+from pacgibbs.intake.tally import Tally
 from pacgibbs.intake.user_loss import Loss, require_loss
 from pacgibbs.validation import one_confidence, one_of
 

@@ -44,7 +44,7 @@ def issue(
     if len(count.examples) > 1 and not tally.loss:
         observed["majority_error"] = 1 - max(count.examples.values()) / count.n
         observed["constant"] = len(count.predicted) == 1
-    if problem and learned_nothing(scored):
+    if problem and 0 < blind_total(scored) <= count.total:
         observed["learned_nothing"], cautions = True, [*cautions, explanation.LEARNED_NOTHING]
     said = (*scored.doubts, *scored.warnings, *cautions)
     for sentence in said:
@@ -107,12 +107,12 @@ def start_assumption(problem: Problem) -> str:
     return "The weights were drawn afresh, and the model's code holds nothing from the data."
 
 
-def learned_nothing(scored: Scored) -> bool:
-    """Whether the commonest label, or another example's prediction, would do about as well."""
+def blind_total(scored: Scored) -> float:
+    """Nearly the loss of the commonest label, or of another example's prediction."""
     count = scored.count
     if scored.tally.loss:
-        return 0 < 0.97 * scored.tally.mismatched <= count.total
-    return 0 < 0.95 * (count.n - max(count.examples.values())) <= count.total
+        return 0.97 * scored.tally.mismatched
+    return 0.95 * (count.n - max(count.examples.values()))
 
 
 def _is_unscaled(problem: Problem) -> bool:

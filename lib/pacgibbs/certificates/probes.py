@@ -21,6 +21,7 @@ _SPREADS = (None, 1, 30, 2000, 50_000)  # of floats. None is uniform on [0, 1].
 _LIMITS = (2, 8, 100, 256, 2000)  # of whole numbers, which may be indices
 SETS = len(_SPREADS)
 _VALUES = 2**19  # in one set of probes, at most
+_WIDEST = 2**26  # values in one example. A JSON may ask for any number.
 _LENGTH = 32  # of an axis along which the examples differ
 _WORDS = "the a not very good bad yes no one two red small new free you it".split()  # noqa: SIM905
 
@@ -74,10 +75,8 @@ def _column(column: Any) -> Outline:
 
 def probe_set(outline: Outline, number: int, most: int, jitter: float = 0) -> Inputs:
     """The same rows at every call. `jitter` moves the floats by that share, as rounding might."""
-    random, nudges = (
-        np.random.RandomState(number),
-        np.random.RandomState(SETS),
-    )  # these never change
+    # These generators never change with numpy's version.
+    random, nudges = np.random.RandomState(number), np.random.RandomState(SETS)
 
     def numbers(column: Outline, size: tuple[int, int]) -> NDArray[Any]:
         values, spread = random.random_sample(size), _SPREADS[number]
@@ -92,6 +91,8 @@ def probe_set(outline: Outline, number: int, most: int, jitter: float = 0) -> In
 
 
 def drawn(outline: Outline, most: int, numbers: Numbers, random: np.random.RandomState) -> Inputs:
+    if _width(outline) > _WIDEST:
+        raise ValueError(f"a probe has at most {_WIDEST:,} values")
     count = min(max(_VALUES // max(_width(outline), 1), 4), most)
 
     def part(outline: Outline) -> Inputs:

@@ -81,7 +81,7 @@ def verify(certificate: Any, data: Any, loss: Loss | None) -> None:
             examples = gathered(data, True, columns=certificate._behaviour.get("columns", ()))
             _require_data(known, examples.findings.digests, known["scored_rows"] != "all")
             rows = scored_rows(
-                known["examples"], certificate.n, settings["seed"], certificate.method
+                len(examples.labels), certificate.n, settings["seed"], certificate.method
             )
             if _marked(rows, len(examples.labels)) != known["scored_rows"]:
                 raise ValueError("the rows that were scored are not those that the seed gives")

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from pacgibbs.intake.copying import private_copy
 from pacgibbs.intake.problem import Problem
-from pacgibbs.intake.user_loss import are_classes
+from pacgibbs.intake.stand_ins import are_classes
 from pacgibbs.losses import CLASSIFICATION
 from pacgibbs.randomness import seeded, stream
 

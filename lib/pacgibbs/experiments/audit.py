@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from pacgibbs.certificates.sgld import SamplingError, certify_gibbs
 from pacgibbs.certificates.training import fit
 from pacgibbs.data import Data, load
 from pacgibbs.experiments import features
-from pacgibbs.experiments.audit_runs import PREPARATIONS, Preparation
+from pacgibbs.experiments.audit_runs import PREPARATIONS, USUAL_DESIGN, Design, Preparation
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, prepared
@@ -61,14 +62,18 @@ def run_certificate(
     data: Data,
     architecture: str,
     preparation: Preparation | None,
+    design: Design | None,
     **settings: Any,
 ) -> Outcome:
     """`certify` is one of the two functions below, and `settings` are its keywords."""
+    design = design or USUAL_DESIGN
     train, test = (
-        features.of_data(data, preparation or Preparation())
+        features.of_data(data, preparation or Preparation(), design)
         if architecture == "scattering"
         else [(part.images, part.labels) for part in load(data, fixed_scale=True)]
     )
+    if architecture == "scattering":
+        settings["design"] = design
     if preparation:
         settings["preparations"] = len(PREPARATIONS)
     try:
@@ -104,8 +109,9 @@ def with_no_prior_data(
     weight: float | None,
     predictor: Arrays | None,
     preparations: int = 1,
+    design: Design | None = None,
 ) -> Certificate:
-    factory = _NETWORKS[architecture]
+    factory = partial(features.head, design) if design else _NETWORKS[architecture]
     options: dict[str, Any] = {"seed": seed, "device": device, "progress": False}
     # The architecture and the scaling of the pixels were choices too, and each gets a share of δ.
     designs = features.FAMILY if architecture == "scattering" else features.PIXEL_SCALES

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from pacgibbs.campaign.run import Arrays, Outcome, Run
@@ -10,6 +11,25 @@ from pacgibbs.validation import one_of
 
 if TYPE_CHECKING:
     import torch
+
+
+@dataclass(frozen=True)
+class Design:
+    """How an image's scattering coefficients become a row of features."""
+
+    cells: tuple[int, int]  # the sides of the grids for the first and the second order
+    power: float  # applied to every coefficient
+    gain: float  # of the second order, against the first
+    normalised: str  # to unit length: "never", each "image", or each "channel" partly
+
+
+DESIGNS = [
+    Design(*each)
+    for each in product(
+        ((7, 4), (5, 4), (7, 3), (7, 0)), (1, 0.5), (1, 2, 4), ("never", "image", "channel")
+    )
+]
+USUAL_DESIGN = Design((7, 3), 0.5, 2, "channel")
 
 
 @dataclass(frozen=True)
@@ -54,11 +74,13 @@ class CertificateRun(DataRun):
     weight: float | None = None
     predictor: PredictorRun | None = None  # if the measure is "neural"
     preparation: Preparation | None = None  # if the network is "scattering"
+    design: Design | None = None  # likewise; None for the usual one
 
     def __post_init__(self) -> None:
         one_of("certifier", self.certifier, ("holdout", "gaussian", "gibbs", "stuck", "annealed"))
         one_of("network", self.network, ("paper", "batch_norm_cnn", "scattering"))
         one_of("preparation", self.preparation, (None, *PREPARATIONS))
+        one_of("design", self.design, (None, *DESIGNS))
 
     @property
     def needs(self) -> tuple[Run, ...]:
@@ -80,7 +102,11 @@ class CertificateRun(DataRun):
             names += ["prior_ratio", "epochs", "least_steps"]
         given |= {name: getattr(run, name) for name in names}
         certify = audit.with_no_prior_data if run.steps else audit.with_a_split
-        return [audit.run_certificate(certify, run.data, run.network, run.preparation, **given)]
+        return [
+            audit.run_certificate(
+                certify, run.data, run.network, run.preparation, run.design, **given
+            )
+        ]
 
     @property
     def is_rough(self) -> bool:

@@ -6,38 +6,21 @@ with or without one of the `PREPARATIONS` of the image before it.
 """
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from pacgibbs.data import Data, load
-from pacgibbs.experiments.audit_runs import Preparation
+from pacgibbs.experiments.audit_runs import DESIGNS, USUAL_DESIGN, Design, Preparation
 
 # The paper's network reads x/64 − 1. The others that it might have: x/64, x/128 − 1 and x/255.
 PIXEL_SCALES = 4
 _ANGLES, _SIDE = 8, 32
 
 
-@dataclass(frozen=True)
-class Design:
-    cells: tuple[int, int]  # the sides of the grids for the first and the second order
-    power: float  # applied to every coefficient
-    gain: float  # of the second order, against the first
-    normalised: str  # to unit length: "never", each "image", or each "channel" partly
-
-
-DESIGNS = [
-    Design(*each)
-    for each in product(
-        ((7, 4), (5, 4), (7, 3), (7, 0)), (1, 0.5), (1, 2, 4), ("never", "image", "channel")
-    )
-]
 FAMILY = len(DESIGNS) + PIXEL_SCALES  # the paper's network is a member too
-CHOSEN = Design((7, 3), 0.5, 2, "channel")
 
 
 def upright(images: Tensor, resizing: float) -> Tensor:
@@ -114,7 +97,7 @@ def scattering(images: Tensor) -> tuple[Tensor, Tensor]:
     return functional.avg_pool2d(torch.cat([padded, first], 1), 4), functional.avg_pool2d(second, 2)
 
 
-def arranged(orders: tuple[Tensor, Tensor], design: Design = CHOSEN) -> Tensor:
+def arranged(orders: tuple[Tensor, Tensor], design: Design) -> Tensor:
     """One row for each image. No step looks at any other image."""
     parts = []
     for maps, cells, gain in zip(orders, design.cells, (1, design.gain), strict=True):
@@ -127,28 +110,30 @@ def arranged(orders: tuple[Tensor, Tensor], design: Design = CHOSEN) -> Tensor:
     return rows if design.normalised == "never" else 20 * functional.normalize(rows, dim=1)
 
 
-def head() -> nn.Module:
-    first, second = CHOSEN.cells
+def head(design: Design = USUAL_DESIGN) -> nn.Module:
+    first, second = design.cells
     return nn.Linear((1 + 2 * _ANGLES) * first**2 + _ANGLES**2 * second**2, 10)
 
 
-def of_images(images: Tensor, preparation: Preparation) -> Tensor:
+def of_images(images: Tensor, preparation: Preparation, design: Design) -> Tensor:
     """A row of features for each image, whose pixels lie in [0, 1]."""
     if preparation.upright is not None:
         images = upright(images, preparation.upright)
     images = toned(images, preparation.tone)
-    rows = arranged(scattering(images))
+    rows = arranged(scattering(images), design)
     if preparation.mirrored:
-        return (rows + arranged(scattering(images.flip(2)))) / 2
+        return (rows + arranged(scattering(images.flip(2)), design)) / 2
     return rows
 
 
 @lru_cache(maxsize=1)
-def of_data(data: Data, preparation: Preparation) -> list[tuple[Tensor, Tensor]]:
+def of_data(data: Data, preparation: Preparation, design: Design) -> list[tuple[Tensor, Tensor]]:
     """The features and labels of the training set and of the test set."""
 
     def features(images: Tensor) -> Tensor:
-        return torch.cat([of_images((part + 1) / 4, preparation) for part in images.split(32)])
+        return torch.cat(
+            [of_images((part + 1) / 4, preparation, design) for part in images.split(32)]
+        )
 
     parts = load(data, fixed_scale=True)
     return [(features(torch.from_numpy(p.images)), torch.from_numpy(p.labels)) for p in parts]

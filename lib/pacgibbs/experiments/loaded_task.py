@@ -8,18 +8,19 @@ from pacgibbs.backends import Backend, SlowPathWarning, choose_backend, rough_ba
 from pacgibbs.data import Data
 from pacgibbs.task import Task, load_task
 
-_loaded: dict[tuple[Data, str], Task] = {}
+_loaded: dict[tuple[Data, Backend], Task] = {}
 
 
 def backend_on(device: torch.device, rough: bool = False) -> Backend:
     with warnings.catch_warnings():  # the parent has said so once
         warnings.simplefilter("ignore", SlowPathWarning)
         exact = choose_backend(device.type)
-        return (exact, rough_backend(exact))[rough]
+        return rough_backend(exact) if rough else exact
 
 
 def task_of(data: Data, device: torch.device) -> Task:
-    if (data, device.type) not in _loaded:  # one data set at a time keeps a worker small
+    key = data, backend_on(device)
+    if key not in _loaded:  # one data set at a time keeps a worker small
         _loaded.clear()
-        _loaded[data, device.type] = load_task(data, backend_on(device))
-    return _loaded[data, device.type]
+        _loaded[key] = load_task(*key)
+    return _loaded[key]

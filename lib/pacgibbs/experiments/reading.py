@@ -1,10 +1,12 @@
 """Tables as a reader sees them: in the papers' words, and not in the code's."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
 from pacgibbs import plots
+from pacgibbs.printing import rounded_up
 
 _WORDS = {
     "dataset": "data set",
@@ -40,8 +42,11 @@ def word(identifier: Any) -> Any:
     return name.replace(r"$^\mathrm{D}$", "ᴰ").replace("_", " ")
 
 
-def readable(table: pd.DataFrame, digits: int = 3) -> pd.DataFrame:
-    """Rounded, and with every label of a row or a column in words."""
+def readable(table: pd.DataFrame, digits: int = 3, up: Sequence[Any] = ()) -> pd.DataFrame:
+    """Rounded, with every label in words. The columns in `up` hold guarantees, and round up."""
+    table = table.copy()
+    for column in up:
+        table[column] = table[column].map(lambda bound: rounded_up(bound, digits))
     table = table.rename(index=word, columns=word).round(digits)
     names = {axis: [*map(word, getattr(table, axis).names)] for axis in ("index", "columns")}
     return table.rename_axis(**names)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from pacgibbs import campaign
@@ -23,6 +22,15 @@ from pacgibbs.validation import checked, one_confidence, one_of
 
 # The parameters that change what a figure shows, with the values that leave it as published.
 VARIATIONS: Mapping[str, Any] = {"delta": 0.05, "alpha_indices": (), "epochs": 0, "repeats": 0}
+_PACKAGE = Path(__file__).resolve().parent
+MOST_RUNS = 100_000  # in a sweep
+_MOST_REPEATS = 100  # with which the largest of the paper's grids has 90,000 runs
+_MOST_INDICES = 50
+_NO_RECORDS = (
+    "The published records are in the project's repository, and not in the package: clone it, and "
+    'point `records` at its paper_figures/records. Or set profile="quick" and compute=True, for a '
+    "small run of your own. At full scale, compute=True takes hours to days."
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ class Study:
                 raise ValueError(
                     f"{name} must be a whole number, or 0 for the usual, not {value!r}"
                 )
+        if self.repeats > _MOST_REPEATS:
+            raise ValueError(f"repeats counts seeds, up to {_MOST_REPEATS}, not {self.repeats}")
         for name in ("records", "output", "scheduler"):  # papermill reads a folder 2026 as a number
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value or "", str | int | os.PathLike):
@@ -105,11 +115,12 @@ class Study:
         """The folder that holds this study's figures."""
         if self.records:
             return self.store.folder
+        # The clone that holds this folder or this package. A stray paper_figures has no manifest.
         here = Path.cwd()
-        root = next((p for p in (here, *here.parents) if (p / "paper_figures").is_dir()), here)
-        return (
-            root / "paper_figures" / ("" if self.profile in ("paper", "reduced") else self.profile)
-        )
+        places = (place / "paper_figures" for place in (here, *here.parents, *_PACKAGE.parents))
+        published = (each for each in places if (each / "records" / "manifest.txt").exists())
+        home = next(published, here / "paper_figures")
+        return home if self.profile in ("paper", "reduced") else home / self.profile
 
     def run(self, runs: Sequence[Run], with_arrays: Sequence[Run] = ()) -> campaign.Progress:
         """Compute those of `runs` that are missing, within the limits of `seeds` and `budget`."""
@@ -139,7 +150,9 @@ class Study:
         if self.compute:
             self.run(runs)
         elif store.is_empty():
-            raise ValueError(f"there are no records in {store.folder}. {remedy}")
+            is_full = self.profile in ("paper", "reduced")
+            advice = _NO_RECORDS if is_full else remedy
+            raise ValueError(f"there are no records in {store.folder}. {advice}")
         published = None if self.compute else store.manifest()
         found = [
             (run, store.read(run) if published is None or key in published else None)
@@ -163,7 +176,10 @@ PARAMETERS = tuple(each.name for each in fields(Study) if not each.name.startswi
 def _indices(given: Any) -> tuple[float, ...]:
     """From a list, one number, or the text "0, 2, 4" that make and papermill pass."""
     listed = re.findall(r"[^\s,\[\]()]+", given) if isinstance(given, str) else given
-    values = checked("alpha_indices", listed, "be finite numbers", np.isfinite).ravel().tolist()
+    must = "be finite numbers from −20 to 20, which are the i in α = m^(1/2 + i/8)"
+    values = checked("alpha_indices", listed, must, lambda i: abs(i) <= 20).ravel().tolist()
+    if len(values) > _MOST_INDICES:
+        raise ValueError(f"alpha_indices has at most {_MOST_INDICES} entries, not {len(values)}")
     return tuple(int(value) if value.is_integer() else value for value in sorted(set(values)))
 
 

@@ -111,7 +111,7 @@ def find_call(model: Any, inputs: Inputs, count: int, classifies: bool = True) -
             tried.add(key)
             outputs = call(model, inputs)
             if classifies and isinstance(model, nn.Module):
-                as_scores(outputs, count)
+                as_matrix(outputs, count)
             return call
         except Exception as error:  # the user's code may raise anything
             failures.append(error)
@@ -193,19 +193,3 @@ def as_matrix(outputs: Any, count: int) -> Tensor:
             f"not the shape {tuple(outputs.shape)}"
         )
     return outputs.reshape(count, -1)
-
-
-def as_scores(outputs: Any, count: int, probability: bool = False) -> Tensor:
-    """Scores [count, classes]. A single output becomes (0, z), where z is its logit."""
-    scores = as_matrix(outputs, count)
-    if scores.shape[1] > 1:
-        return scores
-    logit = scores.logit(torch.finfo(scores.dtype).eps) if probability else scores
-    return torch.cat([torch.zeros_like(logit), logit], 1)
-
-
-@torch.no_grad()
-def ends_in_sigmoid(model: Any, call: Call, inputs: Inputs) -> bool:
-    reads = Reads(model)
-    output = output_parts(call(model, inputs, reads))[0]
-    return isinstance(output, Tensor) and reads.origin(output) == "sigmoid"

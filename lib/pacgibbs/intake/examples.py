@@ -21,24 +21,30 @@ from pacgibbs.progress import bar
 @dataclass(frozen=True)
 class Examples:
     inputs: Any
-    labels: Any  # as given
+    labels: Any  # as given, except that a column is flat
     findings: Findings
     were_tensors: bool
+    label_shape: tuple[int, ...]  # of one example's label, as given
+
+    def labels_at(self, index: Tensor) -> Any:
+        """As the user has them."""
+        return self.labels[index.numpy()].reshape(-1, *self.label_shape)
 
     def blocks(self, index: Tensor) -> Iterator[Block]:
         for part in index.cpu().split(BLOCK):
             for places, inputs in rows.pieces(self.inputs, part):
-                yield Block(inputs, self.labels[part[places].numpy()])
+                yield Block(inputs, self.labels_at(part[places]))
 
     def some(self, count: int) -> Block:
         """The first few of the first shape."""
         x, places = self.inputs, torch.arange(len(self.labels))
         places = places[x.group == 0] if isinstance(x, rows.Ragged) else places
-        return Block(rows.some(x, count), self.labels[places[:count].numpy()])
+        return Block(rows.some(x, count), self.labels_at(places[:count]))
 
     def taken(self, index: Tensor) -> "Examples":
         inputs, labels = zip(*((b.inputs, b.labels) for b in self.blocks(index)), strict=True)
-        return replace(self, inputs=rows.stacked(inputs), labels=np.concatenate(labels))
+        joined = np.concatenate(labels).reshape(-1, *self.labels.shape[1:])
+        return replace(self, inputs=rows.stacked(inputs), labels=joined)
 
     def as_read(self, keys: Sequence[str] | None) -> "Examples":
         """With the doubts of a model that reads only these entries: an id must not hide copies."""
@@ -59,12 +65,8 @@ def gathered(
     columns: Sequence[Names] = (),
 ) -> Examples:
     """Call this outside `seeded`, so that data that is simulated is new each time."""
-    reading, parts, labels, tensors = (
-        Reading(data, independent_examples, BLOCK, columns),
-        [],
-        [],
-        True,
-    )
+    reading = Reading(data, independent_examples, BLOCK, columns)
+    parts, labels, tensors = [], [], True
     with bar("reading", reading.source.total, progress, "example") as shown:
         for block in reading:
             if not block.has_rows:
@@ -76,9 +78,9 @@ def gathered(
             parts.append(rows.mapped(_stored, block.inputs))
             labels.append(block.labels)
             shown.update(len(block))
-    y = np.concatenate(labels)
-    y = one_each(y, 0) if y.size == len(y) else y  # a loss may take several targets
-    return Examples(rows.stacked(parts), y, reading.findings(), tensors)
+    given = np.concatenate(labels)
+    flat = one_each(given, 0) if given.size == len(given) else given  # a loss may take several
+    return Examples(rows.stacked(parts), flat, reading.findings(), tensors, given.shape[1:])
 
 
 def are_tensors(block: Block) -> bool:

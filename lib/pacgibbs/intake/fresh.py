@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pacgibbs.intake import rows
-from pacgibbs.intake.calling import Call, as_matrix, ends_in_sigmoid, find_call
+from pacgibbs.intake.calling import Call, as_matrix, find_call, output_parts
 from pacgibbs.intake.copying import (
     copy_on,
     overrides_modes,
@@ -17,6 +17,7 @@ from pacgibbs.intake.copying import (
     registered,
     stop_training,
 )
+from pacgibbs.intake.heads import reading_of
 from pacgibbs.intake.own_call import same
 from pacgibbs.intake.reads import Reads
 from pacgibbs.intake.rows import Inputs
@@ -38,10 +39,14 @@ class Standardised(nn.Module):
         self.register_buffer("scale", torch.ones(columns, dtype=torch.float64))
 
     def learn(self, table: Tensor) -> None:
+        """Only roughly, since a certificate stores them, and an exact mean can give a row away."""
         table = table.to(self.mean)
-        self.mean.copy_(table.nanmean(0).nan_to_num())
-        spread = (table - self.mean).square().nanmean(0).sqrt()
-        self.scale.copy_(spread.where(spread > 1e-12 * self.mean.abs(), 1))
+        mean = table.nanmean(0).nan_to_num()
+        spread = (table - mean).square().nanmean(0).sqrt()
+        spread = spread.where(spread > 1e-12 * mean.abs(), mean.abs().clamp_min(1))
+        self.scale.copy_(2 ** spread.log2().round())
+        grain = self.scale / 4
+        self.mean.copy_((mean / grain).round() * grain)
 
     def forward(self, table: Any) -> Any:
         if not isinstance(table, Tensor):
@@ -54,11 +59,15 @@ class Standardised(nn.Module):
 class Fresh:
     module: nn.Module  # has met no example; run copies of it
     call: Call
-    outputs: int  # for each example
-    sigmoid: bool  # its single output is a probability
+    row: Tensor  # zeros, with the shape and type of its outputs for one example
+    reading: str | None  # of a single output, if its last operation tells
     needs_eval: bool  # its own `eval()` changes its outputs, beyond what the flags do
     unregistered: tuple[str, ...]  # what its own initialisation read
     supplied: dict[str, Tensor]  # the factory's buffers, to tell which were changed
+
+    @property
+    def outputs(self) -> int:
+        return self.row.numel()
 
 
 def build(factory: Factory, inputs: Inputs, independent_weights: bool, standardise: bool) -> Fresh:
@@ -89,8 +98,9 @@ def build(factory: Factory, inputs: Inputs, independent_weights: bool, standardi
         trial = private_copy(module)  # examples go through this one, and it is thrown away
         call = find_call(trial, inputs, count)
         with torch.no_grad():
-            outputs = as_matrix(call(trial, inputs), count)
-        sigmoid = ends_in_sigmoid(trial, call, inputs)
+            given = call(trial, inputs, watched := Reads(trial))
+        outputs, reading = as_matrix(given, count), reading_of(given, watched)
+        shape = output_parts(given)[0].shape[1:] if count > 1 else outputs.shape[1:]
         trainable = _as_in_training(trial, call, inputs, outputs)
         if overrides_modes(module.modules()) and trainable:
             stop_training(module.train())
@@ -100,7 +110,7 @@ def build(factory: Factory, inputs: Inputs, independent_weights: bool, standardi
     if not independent_weights:
         redraw(module, keep_fixed=False, reads=reads)
     read = tuple(reads.unregistered())
-    return Fresh(module, call, outputs.shape[1], sigmoid, not trainable, read, buffers)
+    return Fresh(module, call, outputs.new_zeros(shape), reading, not trainable, read, buffers)
 
 
 @torch.no_grad()

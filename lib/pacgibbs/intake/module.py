@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from pacgibbs import network
 from pacgibbs.backends import choose_backend
 from pacgibbs.intake import frozen, rows
-from pacgibbs.intake.calling import Call, as_matrix, as_scores
+from pacgibbs.intake.calling import Call
 from pacgibbs.intake.copying import private_copy, registered, stop_training
 from pacgibbs.intake.fresh import Fresh, redraw
 from pacgibbs.intake.frozen import Remembered
+from pacgibbs.intake.heads import Head
 from pacgibbs.intake.rows import Inputs
 from pacgibbs.losses import CLASSIFICATION, Losses
 from pacgibbs.model import Model
@@ -25,16 +26,16 @@ _REUSING = nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention
 
 
 class ModuleModel(Model):
-    """With `losses` of the user's, its logits are its outputs just as they are."""
+    """Its logits are the module's outputs before any `head`."""
 
     def __init__(
         self,
         module: nn.Module,
         call: Call,
-        probability: bool = False,
+        head: Head = Head(),  # noqa: B008 (it is frozen)
         losses: Losses = CLASSIFICATION,
     ) -> None:
-        self.module, self.call, self.probability, self.losses = module, call, probability, losses
+        self.module, self.call, self.head, self.losses = module, call, head, losses
         self._trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self.shapes = {name: tuple(p.shape) for name, p in self._trainable.items()}
         self.device = next(iter(self._trainable.values())).device
@@ -48,6 +49,8 @@ class ModuleModel(Model):
             for key, parameter in part._parameters.items()
             if id(parameter) in names
         ]
+        self._fixed = _fixed_entries(module, self._trainable)
+        self._fixed_values = self.weights()
         self.copies = False  # a new copy for every call, where swapping parameters is not enough
         self.together = False  # several chains in one call
         self._replay: frozen.Replay | None = None
@@ -56,6 +59,11 @@ class ModuleModel(Model):
         """The module's own."""
         flat = torch.cat([parameter.detach().flatten() for parameter in self._trainable.values()])
         return flat.to(torch.promote_types(flat.dtype, torch.float32))
+
+    def in_use(self, weights: Tensor) -> Tensor:
+        if self._fixed is None:
+            return weights
+        return torch.where(self._fixed, self._fixed_values.to(weights.dtype), weights)
 
     def initial(self, generator: torch.Generator) -> Tensor:
         with seeded(generator):
@@ -74,6 +82,12 @@ class ModuleModel(Model):
 
     def outputs(self, weights: Tensor, inputs: Inputs) -> Tensor:
         """One network's scores [examples, classes] on one batch."""
+        scores = self._scores_before_head(weights, inputs)
+        if scores.shape[1] == 1 and self.losses is CLASSIFICATION:  # class 1's lead over class 0
+            return torch.cat([torch.zeros_like(scores), scores], 1)
+        return scores
+
+    def _scores_before_head(self, weights: Tensor, inputs: Inputs) -> Tensor:
         count, replaying = rows.count_of(inputs), nullcontext()
         if isinstance(inputs, Remembered):
             assert self._replay
@@ -81,12 +95,11 @@ class ModuleModel(Model):
         if not all(type(c) is Tensor and not c.is_sparse for c in rows.columns(inputs)):
             inputs = self.call.prepared(self.module, inputs)
         with self._holding(weights) as module, replaying:
-            found = self.call.apply(module, inputs)
-        if self.losses is CLASSIFICATION:
-            return as_scores(found, count, self.probability)
-        return as_matrix(found, count)
+            return self.head.scores(lambda: self.call.apply(module, inputs), count)
 
     def response_to_ones(self, weights: Tensor, x: Any) -> Tensor:
+        if not self.head.separable:
+            raise ValueError("the model gives probabilities, and their scores cannot be read")
         first = rows.some(x, 1)
         first = self.call.prepared(self.module, getattr(first, "inputs", first))
         ones = rows.mapped(torch.ones_like, first)
@@ -162,14 +175,24 @@ class FastModuleModel(PaperModel, ModuleModel):
         PaperModel.__init__(self, choose_backend(self.device.type))
 
 
-def model_of(
-    fresh: Fresh, x: Any, probability: bool, losses: Losses, together: bool
-) -> ModuleModel:
+def _fixed_entries(module: nn.Module, trainable: dict[str, nn.Parameter]) -> Tensor | None:
+    """Among the flat weights: those that their layer never trains, which are padding rows."""
+    marks = {id(each): torch.zeros_like(each, dtype=torch.bool) for each in trainable.values()}
+    found = False
+    for layer in module.modules():
+        is_table = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        if is_table and layer.padding_idx is not None and id(layer.weight) in marks:
+            marks[id(layer.weight)][layer.padding_idx] = True  # type: ignore[index]
+            found = True
+    return torch.cat([each.flatten() for each in marks.values()]) if found else None
+
+
+def model_of(fresh: Fresh, x: Any, head: Head, losses: Losses, together: bool) -> ModuleModel:
     """The fastest way to run this module that gives its own results. `x` is prepared already.
 
     Examples go only through copies here, so the module that is returned has met none.
     """
-    inputs, usual = rows.some(x, 4), (fresh.call, probability, losses)
+    inputs, usual = rows.some(x, 4), (fresh.call, head, losses)
     truth, swapped = (ModuleModel(private_copy(fresh.module), *usual) for _ in range(2))
     truth.copies = True
     draws = _two_draws(truth)

@@ -2,11 +2,12 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,11 +17,13 @@ from pacgibbs.intake.calling import Call, rounds_by_batch, uncompiled
 from pacgibbs.intake.copying import evaluated_copy, private_copy
 from pacgibbs.intake.examples import Examples
 from pacgibbs.intake.fresh import Factory, Fresh, Standardised, build
+from pacgibbs.intake.heads import READINGS, head_of
 from pacgibbs.intake.labels import Classes, Labels, class_names, is_numbers
 from pacgibbs.intake.module import ModuleModel, model_of
 from pacgibbs.intake.source import Block
-from pacgibbs.intake.tally import READINGS, not_finite
-from pacgibbs.intake.user_loss import Loss, losses_for, require_loss
+from pacgibbs.intake.stand_ins import losses_for
+from pacgibbs.intake.tally import not_finite
+from pacgibbs.intake.user_loss import Loss, require_loss, require_same_losses
 from pacgibbs.losses import CLASSIFICATION
 from pacgibbs.measure_names import Traits
 from pacgibbs.progress import bar
@@ -97,12 +100,15 @@ class Problem:
         labels = targets_of(examples, Classes(self.names), self.fresh.outputs, self.options.loss)
         return split_for(self.model, examples, labels)
 
+    @property
+    def scores_classes(self) -> bool:
+        """Whether the labels are classes, and the model has a score for each."""
+        labels = self.task.train.labels
+        are_places = labels.dtype == torch.long and labels.ndim == 1
+        return not self.options.loss or (self.fresh.outputs > 1 and are_places)
+
     def require_suits(self, name: str, traits: Traits) -> None:
-        if (
-            traits.needs_classes
-            and self.options.loss
-            and not scores_classes(self.task, self.fresh.outputs)
-        ):
+        if traits.needs_classes and not self.scores_classes:
             raise ValueError(f"the measure {name} needs classes, and a score for each")
 
 
@@ -114,14 +120,18 @@ def training_context(generator: torch.Generator) -> Iterator[None]:
 
 @contextmanager
 def prepared(
-    factory: Factory, examples: Examples, options: Options, generator: torch.Generator
+    factory: Factory,
+    examples: Examples,
+    options: Options,
+    generator: torch.Generator,
+    classes: Classes | None = None,
 ) -> Iterator[Problem]:
     """The problem, and the context in which to train on it."""
     if options.device == "auto" and not suits_gpu(factory, examples, options):
         options = replace(options, device="cpu")
     choose_device(options.device)  # before anything is seeded
     with training_context(generator):
-        problem = prepare(factory, examples, options, generator)
+        problem = prepare(factory, examples, options, generator, classes=classes)
         with exact_float32():
             yield problem
 
@@ -132,8 +142,12 @@ def prepare(
     options: Options,
     generator: torch.Generator,
     together: bool = False,
+    classes: Classes | None = None,
 ) -> Problem:
-    """Build the model, and split the examples at random. Call this inside `training_context`."""
+    """Build the model, and split the examples at random. Call this inside `training_context`.
+
+    `classes` is for a model that is trained already, and so has given its outputs a meaning.
+    """
     device, count = choose_device(options.device), len(examples.labels)
     for_prior = round(options.prior_ratio * count)
     if options.prior_ratio and not 2 <= for_prior < count:
@@ -149,17 +163,23 @@ def prepare(
     if device.type == "cuda" and options.device == "auto" and not _runs_on(device, fresh, few):
         device = torch.device("cpu")
     placed = replace(fresh, module=private_copy(fresh.module).to(device))
-    reading = options.single_output or ("probability" if fresh.sigmoid else "logit")
+    readable = order[: for_prior or count]  # whatever settles the prior's training reads only these
+    trial, block = private_copy(fresh.module), max(examples.blocks(readable[:8]), key=len)
+    with seeded(stream("checks")):
+        reading = options.single_output or fresh.reading
+        head = head_of(lambda: fresh.call(trial, block.inputs), len(block), reading)
 
-    classes = _classes_of(examples, fresh, options)
+    classes = classes or _classes_of(examples, fresh, options)
     labels, losses = targets_of(examples, classes, fresh.outputs, options.loss), CLASSIFICATION
     if options.loss:
-        readable = labels[order[: for_prior or count]]
-        losses = losses_for(options.loss, readable, fresh.outputs, reading == "probability")
+        as_given = _labels_behind(examples, classes, fresh.outputs)
+        losses = losses_for(options.loss, labels[readable], as_given, fresh.row, head)
     train = split_for(ModuleModel(placed.module, fresh.call), examples, labels)
     with exact_float32():
         require_usable(placed.module, fresh.call, examples, bool(options.loss))
-        model = model_of(placed, train.inputs, reading == "probability", losses, together)
+        model = model_of(placed, train.inputs, head, losses, together)
+        if options.loss:
+            _require_losses(options.loss, placed, model, train, examples)
         with bar("frozen layers", count, options.progress, "example") as shown:
             train = replace(train, inputs=model.remember(train.inputs, shown.update))
     prior_sample, sample = order.to(device).split([for_prior, count - for_prior])
@@ -198,12 +218,41 @@ def scored_rows(count: int, scored: int, seed: int, method: str) -> Tensor:
 
 
 def targets_of(examples: Examples, classes: Classes, outputs: int, loss: Loss | None) -> Tensor:
-    """The classes' positions. A loss gets numbers as they are, unless the classes are named."""
+    """What a task holds for labels: the classes' positions, or the numbers of a regression."""
     if loss and is_numbers(examples.labels) and not classes.given:
         return torch.from_numpy(examples.labels.copy())
     positions = classes.positions(examples.labels, 0, max(outputs, 2))
     classes.finish()
     return torch.from_numpy(positions)
+
+
+def _labels_behind(examples: Examples, classes: Classes, outputs: int) -> Callable[[Tensor], Any]:
+    """The way back from `targets_of`, to labels with the user's own values, type and shape."""
+    shape = -1, *examples.label_shape
+    if not is_numbers(examples.labels):
+        words = np.array(classes.names or [*map(str, range(max(outputs, 2)))], object)
+        words = words if examples.labels.dtype == object else words.astype(str)
+        return lambda targets: words[targets.cpu().numpy()].reshape(shape)
+    if not classes.given:
+        return lambda targets: targets.reshape(shape)
+    numbers = torch.from_numpy(np.array(classes.names).astype(examples.labels.dtype))
+    return lambda targets: numbers.to(targets.device)[targets].reshape(shape)
+
+
+@torch.no_grad()
+def _require_losses(
+    loss: Loss, fresh: Fresh, model: ModuleModel, train: Split, examples: Examples
+) -> None:
+    """Hold what a task counts to the user's own loss, on their own model and labels."""
+    index = torch.arange(min(len(examples.labels), 64))
+    if isinstance(examples.inputs, rows.Ragged):
+        index = index[examples.inputs.group[index] == 0]
+    block = next(examples.blocks(index))
+    twin = ModuleModel(private_copy(fresh.module), fresh.call, model.head, model.losses)
+    with seeded(stream("checks")):
+        counted = Task(twin, train).scores(twin.weights(), train, index.to(twin.device)).error
+        outputs = fresh.call(private_copy(fresh.module), block.inputs)
+        require_same_losses(loss, outputs, block, counted.cpu().numpy())
 
 
 def split_for(model: ModuleModel, examples: Examples, labels: Tensor) -> Split:
@@ -212,11 +261,6 @@ def split_for(model: ModuleModel, examples: Examples, labels: Tensor) -> Split:
 
     inputs = rows.each_shape(lambda group: rows.mapped(ready, group), examples.inputs)
     return Split(inputs, labels.to(model.device))
-
-
-def scores_classes(task: Task, outputs: int) -> bool:
-    labels = task.train.labels
-    return outputs > 1 and labels.dtype == torch.long and labels.ndim == 1
 
 
 @torch.no_grad()

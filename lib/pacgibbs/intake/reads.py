@@ -90,6 +90,8 @@ class Reads:
         if isinstance(source, Tensor) and isinstance(result, Tensor):
             is_view = _storage(source) is _storage(result) and not name.endswith("_")
             name = self.origin(source) or name if is_view or name in _KEEPS_VALUES else name
+            if name == "log" and self.origin(source) == "sigmoid":
+                name = "log_sigmoid_forward"
         self._wrote(result, name.rstrip("_"))
 
     def _is_harmless(self, made: Tensor) -> bool:

@@ -13,11 +13,16 @@ from torch import Tensor
 from pacgibbs.holdout_bounds import level_sums
 from pacgibbs.intake import rows
 from pacgibbs.intake.calling import OutputError, as_matrix, output_parts
-from pacgibbs.intake.labels import Classes, is_numbers
+from pacgibbs.intake.labels import Classes
 from pacgibbs.intake.source import Block
-from pacgibbs.intake.user_loss import Loss, checked_losses, raw_losses
+from pacgibbs.intake.user_loss import (
+    Loss,
+    arguments_for,
+    checked_losses,
+    matched,
+    require_own_losses,
+)
 
-READINGS = (None, "logit", "probability")
 _COMPARED = 32  # examples whose losses are computed again without the others
 
 
@@ -59,7 +64,9 @@ class Tally:
         self.in_unit_interval = True
         self.levels: dict[Any, Any] = defaultdict(int)  # of a loss: by label, and under None in all
         self.mismatched = 0.0  # the total loss if each example gets another's prediction
-        self._counts = {"logit": Count(), "probability": Count()}
+        self.first_losses: NDArray[Any] | None = None  # those of the first block
+        self._matched: Loss | None = None
+        self._counts: dict[str, Count] = defaultdict(Count)
 
     @property
     def is_single(self) -> bool:
@@ -77,17 +84,14 @@ class Tally:
     def is_ambiguous(self) -> bool:
         """Whether the result depends on a guess at what a single output means."""
         undeclared = self.is_single and self.single_output is None
-        return (
-            undeclared
-            and self.in_unit_interval
-            and len({c.total for c in self._counts.values()}) > 1
-        )
+        differs = self._counts["logit"].total != self._counts["probability"].total
+        return undeclared and self.in_unit_interval and differs
 
     def add(self, outputs: Any, block: Block) -> None:
         first = self._counts["logit"].n
         main, *others = output_parts(outputs)
         if self.loss:
-            self._add_losses(self.loss, main, block, first)
+            self._add_losses(self.loss, *arguments_for(outputs, block), block, first)
             return
         if not self.gives_scores:
             main = self._scores_or_labels(main, len(block))
@@ -115,7 +119,10 @@ class Tally:
         self.in_unit_interval &= bool(((values >= 0) & (values <= 1)).all())
         if self.single_output == "probability" and not self.in_unit_interval:
             raise ValueError('single_output is "probability", but an output lies outside [0, 1]')
-        return {"logit": 1 * (values[:, 0] > 0), "probability": 1 * (values[:, 0] > 0.5)}
+        cuts = {"logit": 0.0, "probability": 0.5}
+        if self.single_output == "log_probability":
+            cuts["log_probability"] = math.log(0.5)
+        return {reading: 1 * (values[:, 0] > cut) for reading, cut in cuts.items()}
 
     def _scores_or_labels(self, output: Any, count: int) -> Any:
         """A function or an estimator may return either. Its first block settles which."""
@@ -138,43 +145,28 @@ class Tally:
             )
         return values
 
-    def _add_losses(self, loss: Loss, predictions: Any, block: Block, first: int) -> None:
-        labels: Any = block.labels.copy()
-        named = self.classes.given or not is_numbers(labels)
-        if isinstance(predictions, list):
-            predictions = np.asarray(predictions)
-        if (named or self.by_class) and np.ndim(predictions) == 2 and predictions.shape[1] > 1:
-            self.width = predictions.shape[1]
-        if isinstance(predictions, Tensor):
-            self.width = self.width or (2 if named and not self.classes.given else None)
-            labels = torch.from_numpy(self._positions(block, first) if named else labels)
-            predictions = predictions.detach().cpu()
-        values = checked_losses(loss, rows.copied(predictions), rows.copied(labels), first)
+    def _add_losses(
+        self, loss: Loss, predictions: Any, labels: Any, block: Block, first: int
+    ) -> None:
+        loss = self._matched = self._matched or matched(loss, predictions, labels)
+        values = checked_losses(loss, predictions, labels, first)
+        if not first:
+            self.first_losses = values
         if rows.length(predictions) == len(block):
             if first < _COMPARED:
-                _require_own_losses(loss, predictions, labels, values[: _COMPARED - first])
+                require_own_losses(loss, predictions, labels, values[: _COMPARED - first])
             others = rows.taken(predictions, torch.arange(len(block)).roll(len(block) // 2))
-            self.mismatched += float(np.nansum(rows.as_numpy(raw_losses(loss, others, labels))))
-        if self.by_class and not self.classes.names:
-            self.classes.names = self.classes.declared
-        classes = self._positions(block, first) if self.by_class else None
+            self.mismatched += float(np.nansum(rows.as_numpy(loss(others, rows.copied(labels)))))
+        classes = None
+        if self.by_class:
+            if np.ndim(predictions) == 2 and predictions.shape[1] > 1:
+                self.width = predictions.shape[1]
+            self.classes.names = self.classes.names or self.classes.declared
+            classes = self._positions(block, first)
         self._counts["logit"].add(values, classes)
         self.levels[None] += level_sums(values)
         for label in () if classes is None else np.unique(classes).tolist():
             self.levels[label] += level_sums(values[classes == label])
-
-
-def _require_own_losses(loss: Loss, predictions: Any, labels: Any, values: NDArray[Any]) -> None:
-    """Each is tried beside a copy of itself, since a loss may squeeze a batch of one away."""
-    for row, value in enumerate(values):
-        twice = rows.taken((predictions, labels), torch.tensor([row, row]))
-        with np.errstate(all="ignore"):
-            found = float(rows.as_numpy(raw_losses(loss, *twice)).ravel()[0])
-        if not abs(found - value) <= 1e-4:
-            raise ValueError(
-                "an example's loss depends on the others in its batch. Scale it by constants "
-                "that were chosen in advance, and not by the labels' spread or their largest."
-            )
 
 
 def not_finite(block: Block, row: int, first: int) -> ValueError:

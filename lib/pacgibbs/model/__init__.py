@@ -58,9 +58,14 @@ class Model(ABC):
             sizes[name.rpartition(".")[0]] += size
         return tuple(sizes.values())
 
+    def in_use(self, weights: Tensor) -> Tensor:
+        """With the entries that a layer keeps fixed put back."""
+        return weights
+
     def layers(self, weights: Tensor) -> dict[str, Tensor]:
         """One network's weights, by name and in their shapes."""
-        parts = zip(self.shapes.items(), weights.reshape(-1).split(self.sizes), strict=True)
+        flat = self.in_use(weights).reshape(-1)
+        parts = zip(self.shapes.items(), flat.split(self.sizes), strict=True)
         return {name: part.view(shape) for (name, shape), part in parts}
 
     def logits(self, weights: Tensor, x: Any, index: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """`sweep`: from its arguments to runs, and from their records to bounds."""
 
+import math
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from pacgibbs import campaign
 from pacgibbs.arguments import explained
 from pacgibbs.certificates.certificate import warn_caller
 from pacgibbs.certificates.training import default_epochs
-from pacgibbs.experiments.study import seconds
+from pacgibbs.experiments.study import MOST_RUNS, seconds
 from pacgibbs.files import cache_folder
 from pacgibbs.intake.digest import custom_measure
 from pacgibbs.intake.examples import gathered
@@ -99,13 +100,14 @@ def sweep(
     one_of("device", device, ("auto", "cpu", "cuda"))
     if (steps if method == "sgld" else epochs) is not None:
         raise ValueError('epochs goes with method="sgld", and steps with method="annealed"')
-    length = epochs if steps is None else steps
-    length = (
-        length
-        if length is None
-        else whole_number("steps" if epochs is None else "epochs", length, 1)
-    )
+    length = None
+    if epochs is not None:
+        length = whole_number("epochs", epochs, 1)
+    if steps is not None:
+        length = whole_number("steps", steps, 1)
     axes = _axes(measures, prior_ratios, betas, seeds)
+    per_point = 5 if alphas is None else np.size(alphas)
+    _require_room(per_point * math.prod(map(len, axes)))
     grid = None if alphas is None else _axis("alphas", positive("alphas", alphas))
 
     options = Options(
@@ -130,7 +132,7 @@ def sweep(
     store = campaign.Store(cache_folder() / "sweeps" if records is None else records)  # type: ignore[arg-type]
     found = Records(_signed(runs, trial), problem, store, device)
     computed = found.compute(limit, jobs=jobs, scheduler=scheduler, progress=progress)
-    table = rows.table_of(found, trial, axes[2], delta)
+    table = rows.table_of(found, axes[2], delta)
     _warn(table)
     return Sweep(table.assign(warnings=table.warnings.map(" ".join)), delta, computed, found)
 
@@ -139,12 +141,22 @@ def _axes(measures: Any, prior_ratios: Any, betas: Any, seeds: Any) -> list[list
     named = [measures] if isinstance(measures, str) or callable(measures) else measures
     ratios = checked("prior_ratios", prior_ratios, "lie in [0, 1)", lambda x: (x >= 0) & (x < 1))
     listed = seeds if isinstance(seeds, Iterable) else range(whole_number("seeds", seeds, 1))
+    listed = list(islice(listed, MOST_RUNS + 1))
+    _require_room(len(listed))
     return [
         _axis("measures", [custom_measure(m, thorough=True) if callable(m) else m for m in named]),
         _axis("prior_ratios", ratios),
         [None] if betas is None else _axis("betas", probability("betas", betas)),
         _axis("seeds", [whole_number("seeds", seed) for seed in listed]),
     ]
+
+
+def _require_room(bounds: int) -> None:
+    if bounds > MOST_RUNS:
+        raise ValueError(
+            f"a sweep has at most {MOST_RUNS:,} rows, and this one would have more. `seeds` is a "
+            "count: to name one seed, pass it in a list."
+        )
 
 
 def _axis(name: str, values: Any) -> list[Any]:
@@ -164,7 +176,7 @@ def _runs_at(
     m = SweepRun(**point).m
     kinds: list[SweepRun] = [SweepCertificate(steps=length, independent_examples=declared, **point)]
     if method == "sgld":
-        roles = ("posterior", "prior")[: 1 + bool(point["prior_ratio"])]
+        roles = ["posterior", "prior"] if point["prior_ratio"] else ["posterior"]
         kinds = [SweepChain(role=r, epochs=length or default_epochs(m), **point) for r in roles]
     alphas = alphas or [m ** (1 / 2 + i / 8) for i in range(5)]
     return [replace(run, alpha=alpha) for run, alpha in product(kinds, alphas)]

@@ -60,7 +60,7 @@ class Records:
                 raise
             refused = True
         finished = [run for run in todo if self.store.read(run)]
-        if (wrong := self._take(finished)) or refused:
+        if (wrong := self._take(finished, are_new=True)) or refused:
             warnings.warn(_ELSEWHERE, stacklevel=3)
             here: dict[str, Any] = where | {"scheduler": "", "jobs": 1, "executor": Here()}
             again = [run for run in todo if run.key not in self.found] if refused else wrong
@@ -81,21 +81,24 @@ class Records:
                 raise ValueError(f"this row's network cannot be made again. Perhaps {_CHANGED}")
         return run.network(self.problem(run), arrays)
 
-    def _take(self, runs: Any) -> list[SweepRun]:
+    def _take(self, runs: Any, are_new: bool = False) -> list[SweepRun]:
         """Keep the records that are true today, and set the others aside. Returns the runs left."""
         for run in (runs := list(runs)):
-            if (record := self.store.read(run)) and (checked := self._checked(run, record)):
+            record = self.store.read(run)
+            if record and (checked := self._checked(run, record, are_new)):
                 self.found[run.key] = checked
             elif record:
                 self.store.set_aside(run)
         return [run for run in runs if run.key not in self.found]
 
-    def _checked(self, run: SweepRun, record: Record) -> Record | None:
+    def _checked(self, run: SweepRun, record: Record, is_new: bool) -> Record | None:
         signed, arrays = record.measurements.get("signature"), self.store.read_weights(run)
         if signed is not None and not matches(signed, run.signature):
             return None
-        if arrays is None or record.measurements.get("diverged"):
-            return record if signed else None
+        if record.measurements.get("diverged"):  # there is no network to test it on
+            return record if is_new else None
+        if arrays is None:
+            return None
         # Release 0.2.0 signed nothing, and only its chains recorded what their measure gave.
         if not (signed or isinstance(run, SweepChain) or isinstance(run.measure, str)):
             return None

@@ -12,6 +12,7 @@ from torch import nn
 
 from pacgibbs import plots
 from pacgibbs.experiments import tables
+from pacgibbs.printing import chance, rounded_up
 from pacgibbs.sweeps.records import Records
 from pacgibbs.sweeps.rows import NO_BOUND
 from pacgibbs.validation import one_of
@@ -128,7 +129,8 @@ class Sweep:
 
         def cell(row: Any) -> str:
             mean, sd = getattr(row, f"{quantity}_mean"), getattr(row, f"{quantity}_sd")
-            mark = r"$^\dagger$" * any(getattr(row, name) for name in _LACKING)
+            mean = rounded_up(mean, digits) if quantity == "bound" else mean
+            mark = r"$^\dagger$" if any(getattr(row, name) for name in _LACKING) else ""
             return ("--" if pd.isna(mean) else rf"${mean:.{digits}f} \pm {sd:.{digits}f}$") + mark
 
         for ratio, block in summary.groupby("prior_ratio", sort=False):
@@ -181,9 +183,8 @@ class Sweep:
 
     def _notes(self, symbol: str, mark: str = "") -> list[str]:
         bounded = self.table[self.table.bound.notna()]
-        notes = [
-            f"{symbol} = {self.delta:g}; mean and deviation over {self.table.seed.nunique()} seeds."
-        ]
+        seeds = self.table.seed.nunique()
+        notes = [f"{symbol} = {chance(self.delta)}; mean and deviation over {seeds} seeds."]
         if not bounded.rigorous.all():
             notes.append("These values are not guarantees.")
         elif len(bounded):
@@ -202,6 +203,8 @@ class Sweep:
     def __repr__(self) -> str:
         summary = self.summary()
         shown = summary.drop(columns=[name for name in _LACKING if not summary[name].any()])
+        shown["bound_mean"] = shown.bound_mean.map(rounded_up)
+        shown = shown.drop(columns="delta", errors="ignore")
         return f"{shown.round(4).to_string(index=False)}\n{' '.join(self._notes('δ'))}"
 
 

@@ -8,8 +8,10 @@ import pandas as pd
 from pacgibbs.annealing.chain import price
 from pacgibbs.bounds import kl_inverse
 from pacgibbs.certificates import checks, sgld
+from pacgibbs.certificates.explanation import LEARNED_NOTHING
+from pacgibbs.certificates.issuing import blind_total
 from pacgibbs.experiments import tables
-from pacgibbs.intake.problem import Problem, training_context
+from pacgibbs.intake.problem import training_context
 from pacgibbs.randomness import stream
 from pacgibbs.sweeps.records import Records
 from pacgibbs.sweeps.runs import SweepChain
@@ -27,11 +29,11 @@ NO_BOUND = {
 }
 
 
-def table_of(records: Records, trial: Problem, betas: list[Any], delta: float) -> pd.DataFrame:
+def table_of(records: Records, betas: list[Any], delta: float) -> pd.DataFrame:
     """`warnings` holds a tuple of sentences for each row."""
     runs = tables.tabulate((run, records.found.get(key)) for key, run in records.runs.items())
     sampled = isinstance(next(iter(records.runs.values())), SweepChain)
-    rows = _sampled(runs, records, trial, delta) if sampled else _certified(runs, records, delta)
+    rows = _sampled(runs, records, delta) if sampled else _certified(runs, records, delta)
     why = rows.status.mask(rows.negative_budget, "negative_budget")
     if "status_prime" in rows:  # a posterior has no bound without its prior
         why = why.mask(rows.bound.isna() & (why == "done"), rows.status_prime)
@@ -41,7 +43,7 @@ def table_of(records: Records, trial: Problem, betas: list[Any], delta: float) -
     return _ordered(rows.assign(delta=delta), betas, runs)
 
 
-def _sampled(chains: pd.DataFrame, records: Records, trial: Problem, delta: float) -> pd.DataFrame:
+def _sampled(chains: pd.DataFrame, records: Records, delta: float) -> pd.DataFrame:
     """Corollary 4, or Corollary 5 with the tightest α′, as in the paper."""
     parts = [
         tables.corollary_5(chains, ratio, delta, False)
@@ -53,14 +55,16 @@ def _sampled(chains: pd.DataFrame, records: Records, trial: Problem, delta: floa
     rows = rows.assign(rigorous=False, negative_budget=tables.negative_budget(rows, delta))
     if not len(done := rows[rows.status == "done"]):
         return rows.assign(warnings=[()] * len(rows))
-    problem = records.problem(first := records.runs[done.key.iloc[0]])
+    # The checks of a direct call, on the whole sample. They concern the model and the data, so the
+    # most accurate network stands for the rest.
+    best = records.runs[done.key.loc[done.sample_error.idxmin()]]
+    problem, arrays = records.problem(best), records.store.read_weights(best)
     with training_context(stream("checks")):
         one, other = (problem.model.initial(stream(role)) for role in ("start", "second start"))
-        arrays = records.store.read_weights(first)
-        scored = checks.score_trained(
-            trial, one if arrays is None else one.new_tensor(arrays["weights"])
-        )
-    shared = (*scored.doubts, *problem.examples.findings.doubts, *scored.warnings)
+        weights = one if arrays is None else one.new_tensor(arrays["weights"])
+        scored = checks.score_trained(problem, weights)
+    shared = (*scored.doubts, *scored.warnings)
+    blind_risk = blind_total(scored) / scored.count.n
     # Another seed's chain stands in for the second chain of `certify_gibbs`.
     point = ["measure", "code", "beta", "prior_ratio", "alpha"]
     groups = done.groupby(point, dropna=False)
@@ -72,6 +76,8 @@ def _sampled(chains: pd.DataFrame, records: Records, trial: Problem, delta: floa
         if row.status != "done":
             return ()
         found = sgld.stillness(row.distance_moved, float((one - other).norm()))
+        if 0 < blind_risk <= row.sample_error:
+            found += (LEARNED_NOTHING.partition(" explain()")[0],)
         nu, error = second.loc[row.Index]
         if not math.isnan(nu):
             # Seeds have their own splits and references, and then their μ need not agree.

@@ -198,9 +198,7 @@ class SweepCertificate(SweepRun):
     def values(self, problem: Problem, test: Split | None, module: nn.Module) -> dict[str, float]:
         """Of the certified module itself, whose buffers the prior's training may have set."""
         known, device, examples = problem.model, problem.task.device, problem.examples
-        model = ModuleModel(
-            private_copy(module).to(device), known.call, known.probability, known.losses
-        )
+        model = ModuleModel(private_copy(module).to(device), known.call, known.head, known.losses)
         model.copies, weights = known.copies, model.weights()
         task = Task(model, split_for(model, examples, problem.task.train.labels), test)
         rows = scored_rows(len(examples.labels), self.m, self.seed, "annealed").to(device)

@@ -15,6 +15,8 @@ from pacgibbs.intake.usercode import is_users
 from pacgibbs.randomness import stream
 
 _TRIAL = 64
+# Such a loss was given other labels up to release 0.3.0, whose records must not be found.
+_OWN_LABELS = "the labels as given"
 CPU = torch.device("cpu")
 
 
@@ -56,7 +58,9 @@ def subject_of(
     classes = [kind for kind in dict.fromkeys(map(type, module.modules())) if is_users(kind)]
     supplied = module.state_dict() if options.independent_weights else None
     choices = options.independent_weights, problem.names, options.standardise, options.single_output
-    loss = [options.loss] if options.loss else []
+    loss: list[Any] = [options.loss] if options.loss else []
+    if loss and (problem.names or examples.label_shape == (1,)):
+        loss.append(_OWN_LABELS)
     model = digest((factory, classes, problem.task.model.shapes, supplied, choices, *loss))
     data = digest([each and (_content(each.inputs), each.labels) for each in (examples, test)])
     return replace(unkeyed, data=data, model=model, names=problem.names), problem
