@@ -1,7 +1,7 @@
 # `make help` lists the targets, and docs/running.md explains the variables.
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup figures first-paper authors-learner gpu-plan redraw publish status data lab html test test-slow test-oldest gpu-check bench bench-calls bench-campaign lint clean
+.PHONY: help setup figures first-paper authors-learner gpu-plan reproduce redraw publish status data lab html test test-slow test-oldest gpu-check bench bench-calls bench-campaign lint clean
 
 # Plain assignments: the command line overrides them, but a stray variable in the shell does not.
 PROFILE =
@@ -16,10 +16,13 @@ DELTA =
 ALPHA_INDICES =
 EPOCHS =
 REPEATS =
+MEASURES =
+DATASETS =
+SEED =
 PYTHON = python3
 
 VARIABLES := PROFILE PROTOCOL DEVICE JOBS BUDGET SEEDS RECORDS SCHEDULER DELTA ALPHA_INDICES \
-	EPOCHS REPEATS PYTHON
+	EPOCHS REPEATS MEASURES DATASETS SEED PYTHON
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(findstring command line,$(origin $(name))),$(name)))
 UNKNOWN := $(filter-out $(VARIABLES) PACGIBBS_DATA PACGIBBS_CACHE CC CXX CUDA_% NVIDIA_% TORCH_% PYTORCH_% PIP_%,$(GIVEN))
 ifneq ($(UNKNOWN),)
@@ -44,28 +47,34 @@ export JUPYTER_PREFER_ENV_PATH := 1
 tool = @$(RUN) -m tools.figures $(1) "profile=$(or $(PROFILE),$(2))" "protocol=$(PROTOCOL)" \
 	"device=$(DEVICE)" "jobs=$(JOBS)" "budget=$(BUDGET)" "seeds=$(SEEDS)" "records=$(RECORDS)" \
 	"scheduler=$(SCHEDULER)" "delta=$(DELTA)" "alpha_indices=$(ALPHA_INDICES)" "epochs=$(EPOCHS)" \
-	"repeats=$(REPEATS)"
+	"repeats=$(REPEATS)" "measures=$(MEASURES)" "datasets=$(DATASETS)"
+# A measure of your own goes beside the committed ones, and so has their scale.
+USUAL = $(if $(MEASURES),paper,quick)
 
 help: ## List the targets
 	@sed -n 's/^\([a-z%-]*\):.*## \(.*\)/\1|\2/p' Makefile | sed 's/%/N/' | awk -F'|' '{printf "  make %-16s %s\n", $$1, $$2}'
 	@echo "  Variables: PROFILE=quick|paper|reduced  PROTOCOL=released|described  DEVICE=auto|cpu|cuda"
 	@echo "             JOBS=4  BUDGET=2h  SEEDS=2  RECORDS=folder  SCHEDULER=tcp://host:port"
 	@echo "  To vary a figure: DELTA=0.01  ALPHA_INDICES=2,3,4  EPOCHS=20  REPEATS=10"
+	@echo "                    MEASURES=my_measures.py:sharpness  DATASETS=mnist"
 
 setup: ## Create .venv; the other targets do this when they need to
 	$(call install,pinned)
 
 figures: setup ## Compute and draw every figure (quick by default, into paper_figures/quick)
-	$(call tool,figures,quick)
+	$(call tool,figures,$(USUAL))
 
 figure-%: setup ## The same for one figure, as in `make figure-2`
-	$(call tool,figures figure=$*,quick)
+	$(call tool,figures figure=$*,$(USUAL))
 
 first-paper: setup ## Compute and draw Figures 1 to 11 alone, with the whole zoo
 	$(call tool,first_paper,paper)
 
 authors-learner: setup ## Compute the six runs of the second paper's own learner, and draw them
 	$(call tool,authors_learner,paper)
+
+reproduce: setup ## Recompute a random sample of the committed runs, within BUDGET, and compare
+	@$(RUN) -m tools.reproduce "budget=$(BUDGET)" "seed=$(SEED)" "jobs=$(JOBS)" "device=$(DEVICE)"
 
 redraw: setup ## Draw paper_figures from the published records; needs no data
 	$(call tool,redraw,paper)
@@ -80,6 +89,7 @@ data: setup ## Find or download the full data sets, and verify them
 	$(call tool,data,paper)
 
 lab: setup ## Open the notebooks in JupyterLab
+	@$(RUN) -m tools.trust
 	$(RUN) -m jupyterlab --ServerApp.root_dir=. --LabApp.app_settings_dir=tools/lab \
 		notebooks/00_start_here.ipynb
 
@@ -87,7 +97,7 @@ html: setup ## Build the site, with the notebooks, docs and explorer, in build/h
 	@$(RUN) -m tools.site
 
 test: setup ## Run pytest, and nbval on every notebook
-	OMP_NUM_THREADS=1 $(RUN) -m pytest -n 2 --dist loadscope --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg
+	OMP_NUM_THREADS=1 PACGIBBS_PUBLISHED_ONLY=1 $(RUN) -m pytest -n 2 --dist loadscope --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg
 
 test-slow: setup ## Run the packaging, cluster, kill and browser tests
 	OMP_NUM_THREADS=1 $(RUN) -m pytest -n 2 --dist loadfile -m slow tests

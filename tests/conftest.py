@@ -1,5 +1,6 @@
 import contextlib
 import linecache
+import os
 import pickle
 import random
 import signal
@@ -14,12 +15,12 @@ import torch
 from hypothesis import settings
 
 from pacgibbs import campaign
-from pacgibbs.backends import choose_backend
 from pacgibbs.campaign.executors import Here, Workers
 from pacgibbs.campaign.store import Store
 from pacgibbs.data import Data
-from pacgibbs.randomness import stream
-from pacgibbs.task import load_task
+from pacgibbs.engine.backends import choose_backend
+from pacgibbs.engine.task import load_task
+from pacgibbs.support.randomness import stream
 from tests.pretend_driver import driver, emulator, gpu  # noqa: F401 (fixtures)
 from tests.pretend_graphs import capture  # noqa: F401
 from tools import figures
@@ -30,6 +31,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ["PACGIBBS_PUBLISHED_ONLY"] = "1"
 
 TINY = Data("mnist", "sample", 200)
 _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")

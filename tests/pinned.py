@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from pacgibbs.data import Data
+from pacgibbs.engine.traits import NORMS
 from pacgibbs.experiments import grids
 from pacgibbs.experiments.audit_runs import CertificateRun, ProbeRun
 from pacgibbs.experiments.profiles import SMOKE
 from pacgibbs.experiments.runs import SgdRun
 from pacgibbs.experiments.small_data_runs import SCALES
-from pacgibbs.measure_names import NORMS
 
 DATA = Data("mnist", "sample", 200)
 SCALE = replace(SMOKE, data=(DATA,))

@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pacgibbs import backends, graphs, measures
-from pacgibbs.backends import SlowPathWarning, fused
+from pacgibbs.engine import backends, gpu_norms, graphs
+from pacgibbs.engine.backends import SlowPathWarning, fused
 from pacgibbs.experiments import loaded_task
 from tests.pretend_cuda import pretend_cuda
 from tools.notebooks import ROOT
@@ -104,7 +104,7 @@ def gpu(monkeypatch):
     """CUDA's rules, on the CPU. It counts the places that wait for the host."""
 
     def forget():
-        backends._cuda_backend.cache_clear(), measures._membership.cache_clear()
+        backends._cuda_backend.cache_clear(), gpu_norms._membership.cache_clear()
         loaded_task._loaded.clear(), backends.rough_backend.cache_clear()
 
     forget()

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pacgibbs import graphs
+from pacgibbs.engine import graphs
 
 
 class Recorder(TorchDispatchMode):

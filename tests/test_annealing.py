@@ -28,10 +28,10 @@ from pacgibbs.annealing.start import SCALES, PriorAndStart, plain_basis
 from pacgibbs.annealing.target import Target
 from pacgibbs.certificates import annealed
 from pacgibbs.data import Data, load
+from pacgibbs.engine.task import Split, Task
 from pacgibbs.intake.calling import Call
 from pacgibbs.intake.module import ModuleModel
-from pacgibbs.randomness import seeded, stream
-from pacgibbs.task import Split, Task
+from pacgibbs.support.randomness import seeded, stream
 from tests.conftest import DEVICES, blobs, global_state
 
 pytestmark = pytest.mark.filterwarnings("ignore::pacgibbs.CertificateWarning")

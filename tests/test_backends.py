@@ -9,11 +9,12 @@ import pytest
 import torch
 from torch import nn
 
-from pacgibbs import backends, network
-from pacgibbs.backends import compiler, winograd
-from pacgibbs.backends.grouped import Grouped
-from pacgibbs.backends.kernel import Kernel
-from pacgibbs.randomness import stream
+from pacgibbs import network
+from pacgibbs.engine import backends
+from pacgibbs.engine.backends import compiler, winograd
+from pacgibbs.engine.backends.grouped import Grouped
+from pacgibbs.engine.backends.kernel import Kernel
+from pacgibbs.support.randomness import stream
 
 X86 = platform.machine() == "x86_64"
 AVX2 = X86 and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")

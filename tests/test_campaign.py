@@ -9,11 +9,12 @@ import torch
 from pacgibbs import campaign
 from pacgibbs.campaign import worker
 from pacgibbs.campaign.executors import local_workers
+from pacgibbs.campaign.planning import seconds
 from pacgibbs.campaign.store import DamagedRecordWarning, Store
 from pacgibbs.experiments import chains, grids
 from pacgibbs.experiments.profiles import SMOKE
 from pacgibbs.experiments.runs import ChainRun
-from pacgibbs.experiments.study import Study, seconds
+from pacgibbs.experiments.study import Study
 from tests.conftest import TINY, compute_here
 
 RUNS = [ChainRun(data=TINY, seed=0, epochs=1, alpha=alpha) for alpha in (50, 100, 200)]

@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 
 from pacgibbs import Certificate, certify_gaussian, certify_gibbs, certify_holdout, kl
 from pacgibbs.intake.problem import scored_rows
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.support.randomness import seeded, stream
 from tests.conftest import Function, blobs
 
 X, Y = blobs(300, 3)
@@ -324,7 +324,7 @@ def test_an_explanation_adds_up_and_names_the_remedy():
 
 
 def test_progress_is_shown_and_can_be_turned_off(monkeypatch, capsys):
-    monkeypatch.setattr("pacgibbs.progress._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("pacgibbs.support.progress._PATIENCE_SECONDS", 0)
     for certify in (gaussian, partial(certify_gibbs, epochs=5)):
         certify(lambda: nn.Linear(4, 3), (X, Y), progress=False)
         assert not capsys.readouterr().err

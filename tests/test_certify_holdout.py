@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils import data as loading
 
 from pacgibbs import Certificate, CertificateWarning, certify_holdout
-from pacgibbs.files import NewerFormatError
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.support.files import NewerFormatError
+from pacgibbs.support.randomness import seeded, stream
 from tests.conftest import Function, blobs, global_state
 from tools.notebooks import ROOT
 

@@ -27,11 +27,11 @@ from pacgibbs import (
 from pacgibbs.certificates import checks
 from pacgibbs.certificates import sgld as gibbs
 from pacgibbs.certificates.gaussian import Posterior
+from pacgibbs.engine.model.paper import PaperModel
 from pacgibbs.intake import problem
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.module import ModuleModel
-from pacgibbs.model.paper import PaperModel
-from pacgibbs.randomness import stream
+from pacgibbs.support.randomness import stream
 from tests.conftest import DEVICES, blobs, global_state
 
 X, Y = blobs(200, classes=3)

@@ -15,8 +15,8 @@ from pacgibbs.checkpoints import DamagedCheckpointWarning, resumable
 from pacgibbs.experiments import grids
 from pacgibbs.experiments.profiles import SMOKE
 from pacgibbs.experiments.small_data_runs import SCALES
-from pacgibbs.files import NewerFormatError, OutOfTimeError, write_arrays
 from pacgibbs.small_data.settings import Cnn
+from pacgibbs.support.files import NewerFormatError, OutOfTimeError, write_arrays
 from tests.conftest import TINY, compute_here
 from tools.notebooks import ROOT
 

@@ -8,21 +8,22 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pacgibbs import backends, campaign, certify_gaussian, evaluate, measures, network
-from pacgibbs.backends.grouped import Grouped
+from pacgibbs import campaign, certify_gaussian, evaluate, measures, network
 from pacgibbs.campaign import executors
+from pacgibbs.engine import backends
+from pacgibbs.engine.backends.grouped import Grouped
+from pacgibbs.engine.chains import Chain, Row, run_epoch
+from pacgibbs.engine.model.paper import PaperModel
+from pacgibbs.engine.task import Task
 from pacgibbs.experiments import grids
 from pacgibbs.experiments.profiles import SMOKE
 from pacgibbs.experiments.small_data_runs import SCALES
-from pacgibbs.model.paper import PaperModel
 from pacgibbs.predictor import Predictor, initial_layers, neural_measure
 from pacgibbs.protocols import RELEASED
-from pacgibbs.randomness import stream
-from pacgibbs.sampler import Chain, Row, run_epoch
 from pacgibbs.small_data.learner import Learner, meta_train
 from pacgibbs.small_data.settings import OBJECTIVES, Cnn, Mlp
 from pacgibbs.small_data.tasks import draw_tasks
-from pacgibbs.task import Task
+from pacgibbs.support.randomness import stream
 from tests.conftest import DEVICES, TINY, blobs, compute_here
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import pacgibbs
-from pacgibbs.randomness import stream
+from pacgibbs.support.randomness import stream
 from pacgibbs.sweeps.result import Sweep
 from tools.notebooks import ROOT
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from pacgibbs import evaluate
-from pacgibbs.measure_names import BUILT_IN
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.engine.traits import BUILT_IN
+from pacgibbs.support.randomness import seeded, stream
 from tests.conftest import blobs, global_state
 
 TRAIN, TEST = blobs(90, 3), blobs(50, 3, seed=1)

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from pacgibbs import campaign, gibbs_bound, network
+from pacgibbs.engine.chains import Draw, sample
 from pacgibbs.experiments import chains, grids, tables
 from pacgibbs.experiments.profiles import PAPER, SMOKE
 from pacgibbs.experiments.runs import ChainRun, SgdRun, ZooRun
 from pacgibbs.experiments.study import Study
-from pacgibbs.randomness import stream
-from pacgibbs.sampler import Draw, sample
+from pacgibbs.support.randomness import stream
 from tests.conftest import TINY, compute_here
 
 pytestmark = pytest.mark.filterwarnings("ignore::pacgibbs.NegativeBudgetWarning")

@@ -28,7 +28,7 @@ from pacgibbs import (
     certify_holdout,
 )
 from pacgibbs.certificates.explanation import LEARNED_NOTHING
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.support.randomness import seeded, stream
 from tests.conftest import Function, blobs, global_state
 
 pytestmark = pytest.mark.filterwarnings(

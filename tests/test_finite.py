@@ -1,7 +1,7 @@
 import numpy as np
 from scipy.stats import chisquare
 
-from pacgibbs.finite import Thresholds, draw, log_gibbs
+from pacgibbs.experiments.finite import Thresholds, draw, log_gibbs
 
 
 def test_true_risks_have_their_closed_form_and_samples_agree():

@@ -15,19 +15,21 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pacgibbs
-from pacgibbs import backends, campaign, measures, network
-from pacgibbs.backends import SlowPathWarning, fused, proving
-from pacgibbs.backends.grouped import Grouped
+from pacgibbs import campaign, measures, network
 from pacgibbs.campaign.executors import Workers
 from pacgibbs.campaign.planning import planned_groups
-from pacgibbs.devices import choose_device, exact_float32
+from pacgibbs.engine import backends
+from pacgibbs.engine.backends import SlowPathWarning, fused, proving
+from pacgibbs.engine.backends.grouped import Grouped
+from pacgibbs.engine.chains import Chain, Row, run_epoch
+from pacgibbs.engine.devices import choose_device, exact_float32
+from pacgibbs.engine.objective import nu_of
+from pacgibbs.engine.streams import CountedStreams
+from pacgibbs.engine.task import load_task
 from pacgibbs.experiments.study import Study
-from pacgibbs.gibbs import nu_of
 from pacgibbs.protocols import RELEASED
-from pacgibbs.randomness import CountedStreams, seed_of, stream
-from pacgibbs.sampler import Chain, Row, run_epoch
 from pacgibbs.small_data.settings import Cnn
-from pacgibbs.task import load_task
+from pacgibbs.support.randomness import seed_of, stream
 from tests.conftest import TINY, blobs
 from tests.pinned import one_of_each_kind
 from tests.pretend_driver import Driver
@@ -57,7 +59,7 @@ def test_an_empty_compiler_log_leaves_pythons_own_bytes_alone(tmp_path):
     (source := tmp_path / "empty.cu").write_text("")
     program = f"""
 from pathlib import Path
-from pacgibbs.backends import fused
+from pacgibbs.engine.backends import fused
 nvrtc = fused.bindings()[1]
 compile = nvrtc.nvrtcCompileProgram
 nvrtc.nvrtcCompileProgram = lambda program, _, options: compile(program, 1, options[:1])  # quietly

@@ -10,19 +10,20 @@ import pytest
 import torch
 from torch import nn
 
-from pacgibbs import PaperNetwork, campaign, certify_gaussian, sampler
+from pacgibbs import PaperNetwork, campaign, certify_gaussian
 from pacgibbs.campaign import Outcome, Run, worker
 from pacgibbs.campaign.executors import Workers
 from pacgibbs.campaign.store import Record
+from pacgibbs.engine import chains as engine
+from pacgibbs.engine.objective import TaskNu
+from pacgibbs.engine.traits import NEURAL
 from pacgibbs.experiments import chains, grids
 from pacgibbs.experiments.profiles import SMOKE
 from pacgibbs.experiments.runs import SgdRun
 from pacgibbs.experiments.study import Study
-from pacgibbs.gibbs import Nu
-from pacgibbs.measure_names import NEURAL
 from pacgibbs.predictor import Predictor, initial_layers
 from pacgibbs.protocols import DESCRIBED, RELEASED
-from pacgibbs.randomness import stream
+from pacgibbs.support.randomness import stream
 from tests.conftest import TINY, blobs, compute_here
 from tools import figures, gpu_plan
 
@@ -78,7 +79,7 @@ def test_the_chains_of_several_predictors_each_descend_their_own(store):
         Predictor(ones + i, ones / 3, initial_layers((5, 4, 4, 4, 1), stream(i))) for i in range(3)
     ]
     objective = chains._of_many_predictors(
-        predictors, owners, Nu(None, NEURAL, DESCRIBED, anchor=anchors)
+        predictors, owners, TaskNu(None, traits=NEURAL, protocol=DESCRIBED, anchor=anchors)
     )
     for rows in ([0, 1, 2, 3, 4], [1, 1, 1, 4, 4, 4], [2, 2, 3, 3, 4, 4]):  # as a search has them
         weights = torch.randn(len(rows), 5, generator=stream(1)).requires_grad_()
@@ -87,7 +88,7 @@ def test_the_chains_of_several_predictors_each_descend_their_own(store):
             for i, w in zip(rows, weights, strict=True)
         ]
         found = (
-            objective(weights, sampler.Batch(torch.tensor(rows), None, ())),
+            objective(weights, engine.Batch(torch.tensor(rows), None, ())),
             torch.cat(each).abs(),
         )
         torch.testing.assert_close(*found)
@@ -96,14 +97,14 @@ def test_the_chains_of_several_predictors_each_descend_their_own(store):
 
 @no_real_gpu
 def test_an_epoch_on_a_gpu_neither_waits_nor_works_for_each_chain(gpu, monkeypatch):
-    named, seed_of = [], sampler.seed_of
-    monkeypatch.setattr(sampler, "seed_of", lambda *name: named.append(name) or seed_of(*name))
+    named, seed_of = [], engine.seed_of
+    monkeypatch.setattr(engine, "seed_of", lambda *name: named.append(name) or seed_of(*name))
 
     def counts(epochs):
         start, every = torch.ones(3).cuda(), torch.arange(64).cuda()
-        chains = [sampler.Chain(start, 1e6, every, str(i)) for i in range(30)]
+        chains = [engine.Chain(start, 1e6, every, str(i)) for i in range(30)]
         gpu.waits.clear(), named.clear()
-        sampler.sample(
+        engine.sample(
             lambda w, _: w.square().sum(1) / 4, chains, RELEASED.schedule, epochs, snapshots=[2]
         )
         return gpu.waits.total(), len(named)

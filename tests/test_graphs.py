@@ -8,15 +8,16 @@ import pytest
 import torch
 from torch import nn
 
-from pacgibbs import certify_annealed, graphs
-from pacgibbs.devices import exact_float32
+from pacgibbs import certify_annealed
+from pacgibbs.engine import graphs
+from pacgibbs.engine.devices import exact_float32
+from pacgibbs.engine.neural import train_together, training_of
 from pacgibbs.experiments.small_data_runs import SCALES
-from pacgibbs.predictor_training import Training, train_together
-from pacgibbs.randomness import stream
 from pacgibbs.small_data import convex
 from pacgibbs.small_data.learner import Learner, meta_train
 from pacgibbs.small_data.settings import SETTINGS, Cnn, Mlp
 from pacgibbs.small_data.tasks import draw_tasks
+from pacgibbs.support.randomness import stream
 from tests.conftest import blobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::pacgibbs.CertificateWarning")
@@ -40,7 +41,9 @@ def predictors():
     weights = torch.randn(60, 12, generator=stream("weights")).cuda()
     settings = {"width": 4, "batch_size": 8, "val_ratio": 0.2}
     trainings = [
-        Training(weights, weights[:, 0].abs(), stream(lr, device=CUDA), [None], lr=lr, **settings)
+        training_of(
+            weights, weights[:, 0].abs(), stream(lr, device=CUDA), [None], lr=lr, **settings
+        )
         for lr in (1e-2, 1e-3)
     ]
     train_together(trainings, 3)

@@ -56,13 +56,13 @@ import importlib, sys
 for name in sys.argv[1:]:
     importlib.import_module("pacgibbs." + name)
 
-from pacgibbs.backends import choose_backend
+from pacgibbs.engine.backends import choose_backend
 from pacgibbs.data import Data
-from pacgibbs.gibbs import Setting, nu_of, objective_of
+from pacgibbs.engine.objective import Setting, nu_of, objective_of
 from pacgibbs.protocols import PROTOCOLS
-from pacgibbs.randomness import stream
-from pacgibbs.sampler import sample
-from pacgibbs.task import load_task
+from pacgibbs.support.randomness import stream
+from pacgibbs.engine.chains import sample
+from pacgibbs.engine.task import load_task
 
 task, rules = load_task(Data("mnist", "sample", 640), choose_backend("cpu")), PROTOCOLS["released"]
 every, nu = task.train.every, nu_of("dist_l2", 0.99, rules)

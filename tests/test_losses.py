@@ -17,8 +17,8 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 from pacgibbs import certify_annealed, certify_gaussian, certify_holdout, sweep
-from pacgibbs.holdout_bounds import betting_bound, level_counts, level_sums
-from pacgibbs.randomness import stream
+from pacgibbs.small_data.holdout_bounds import betting_bound, level_counts, level_sums
+from pacgibbs.support.randomness import stream
 from tests.conftest import Function, blobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::pacgibbs.CertificateWarning")

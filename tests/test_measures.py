@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,16 +7,24 @@ import torch
 from scipy.signal import correlate2d
 
 from pacgibbs import measures, network
+from pacgibbs.engine.chains import Batch
+from pacgibbs.engine.streams import OwnStreams
+from pacgibbs.gibbs import Nu
 from pacgibbs.protocols import DESCRIBED, RELEASED
-from pacgibbs.randomness import stream
-from pacgibbs.sampler import Batch
-from pacgibbs.task import weights_only
+from pacgibbs.support.randomness import stream
 
 W, V = (network.initial_weights(stream(role)) for role in "wv")
 
 
+def weights_only(weights, reference, protocol):
+    """The plain `h`, in float64."""
+    model, image = network.PaperNetwork().double(), torch.zeros(1, 28, 28).double()
+    h = measures.hypothesis_of(model, image, torch.zeros(1), weights.double(), reference.double())
+    return h if protocol.splits_biases else replace(h, layer_sizes=network.LAYER_SIZES)
+
+
 def on_batch(task, weights, protocol, reference=V):
-    batch = Batch(torch.tensor([0]), torch.arange(37).unsqueeze(0), [stream("batch")])
+    batch = Batch(torch.tensor([0]), torch.arange(37).unsqueeze(0), OwnStreams([stream("batch")]))
     return task.on_batch(weights.unsqueeze(0), reference.unsqueeze(0), batch, protocol)
 
 
@@ -75,7 +84,7 @@ def test_path_norm_of_random_weights(task):
 
 def test_gap_and_its_regularised_form_agree_with_autograd(task):
     weights, exact = W.clone().requires_grad_(), W.double().requires_grad_()
-    value = measures.regularised(measures.gap, 0.3)(on_batch(task, weights, RELEASED))
+    value = Nu(measures.gap, 0.3)(on_batch(task, weights, RELEASED))
 
     def risk(split, index):
         return network.bounded_cross_entropy(
@@ -96,7 +105,7 @@ def test_gap_and_its_regularised_form_agree_with_autograd(task):
 def test_gradients_are_finite_at_distance_zero(task, protocol, name, point):
     measure = {**measures.norms(protocol), "gap": measures.gap}[name]
     anchor = measure(on_batch(task, point.clone().requires_grad_(), protocol)).detach()
-    for form in (measure, measures.regularised(measure, 0.5), measures.anchored(measure, anchor)):
+    for form in (measure, Nu(measure, 0.5), Nu(measure, anchor=anchor)):
         weights = point.clone().requires_grad_()
         form(on_batch(task, weights, protocol)).backward()
         assert weights.grad.isfinite().all()
@@ -104,7 +113,7 @@ def test_gradients_are_finite_at_distance_zero(task, protocol, name, point):
 
 def test_the_anchored_form_is_a_distance():
     h = weights_only(torch.ones(7790), V, RELEASED)
-    assert [measures.anchored(measures.par_norm, a)(h).item() for a in (7000, 7790, 8000)] == [
+    assert [Nu(measures.par_norm, anchor=a)(h).item() for a in (7000, 7790, 8000)] == [
         790,
         0,
         210,

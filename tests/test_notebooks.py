@@ -20,12 +20,12 @@ import pacgibbs
 from pacgibbs import PaperNetwork, binomial_tail_bound, gibbs_bound, kl_inverse
 from pacgibbs.campaign.planning import with_needs
 from pacgibbs.data import DATASETS
+from pacgibbs.engine.traits import BUILT_IN, NORMS
+from pacgibbs.engine.zoo import start_and_order
 from pacgibbs.experiments import small_data_runs, tables
 from pacgibbs.experiments.gallery import Claim
-from pacgibbs.experiments.neural import start_and_order
 from pacgibbs.experiments.study import PARAMETERS, Study, stem
 from pacgibbs.experiments.tables import published
-from pacgibbs.measure_names import BUILT_IN, NORMS
 from tests.conftest import compute_here, execute_here
 from tools import figures, quotes
 from tools.notebooks import ROOT, Notebook, NotebookError, all_notebooks

@@ -18,7 +18,7 @@ from pacgibbs.campaign import worker
 from pacgibbs.certificates import held, stored_json
 from pacgibbs.checkpoints import DamagedCheckpointWarning, resumable
 from pacgibbs.experiments.study import Study
-from pacgibbs.files import OutOfTimeError
+from pacgibbs.support.files import OutOfTimeError
 from tests import across_pythons
 from tests.conftest import blobs, compute_here
 from tests.test_stored_certificates import resigned

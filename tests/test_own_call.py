@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from pacgibbs import Certificate, certify_gaussian, certify_holdout
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.support.randomness import seeded, stream
 from tests.conftest import Function, blobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::pacgibbs.CertificateWarning")
@@ -213,7 +213,7 @@ before = reached()
 certify()
 found = [reached() == before]
 torch.set_float32_matmul_precision("medium")
-with pacgibbs.devices.exact_float32():
+with pacgibbs.engine.devices.exact_float32():
     found.append(backends.mkldnn.matmul.fp32_precision)
 Net.flags = True
 certify()

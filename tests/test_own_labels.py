@@ -19,8 +19,8 @@ from pacgibbs import (
     evaluate,
     sweep,
 )
-from pacgibbs.printing import chance, rounded_up
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.support.printing import chance, rounded_up
+from pacgibbs.support.randomness import seeded, stream
 from tests.conftest import blobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::pacgibbs.CertificateWarning")

@@ -7,16 +7,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pacgibbs.backends.dense import frozen_linear, linear
-from pacgibbs.predictor import (
-    Predictor,
-    balancing_weights,
-    initial_layers,
-    merged_bins,
-    predictor_from,
-)
-from pacgibbs.predictor_training import Training, train_together
-from pacgibbs.randomness import stream
+from pacgibbs.engine.backends.dense import frozen_linear, linear
+from pacgibbs.engine.neural import arrays_of, predictor_from, train_together, training_of
+from pacgibbs.predictor import Predictor, balancing_weights, initial_layers, merged_bins
+from pacgibbs.support.randomness import stream
 
 
 def test_small_bins_merge_upwards_and_the_top_one_downwards():
@@ -35,7 +29,9 @@ def test_bins_are_ordered_large_enough_and_equally_likely(values):
 
 
 def fit_predictors(weights, gaps, generator, stoppings, epochs, **settings):
-    train_together([training := Training(weights, gaps, generator, stoppings, **settings)], epochs)
+    train_together(
+        [training := training_of(weights, gaps, generator, stoppings, **settings)], epochs
+    )
     return training.results()
 
 
@@ -123,7 +119,7 @@ def test_training_never_copies_the_zoo():
 @pytest.mark.parametrize("normalise", [True, False])
 def test_saved_arrays_compute_the_papers_architecture(learnable, normalise):
     fit, weights, _ = learnable
-    predictor = predictor_from(fit.predictor.arrays())
+    predictor = predictor_from(arrays_of(fit.predictor))
     hidden = [layer for inputs in (12, 32, 32) for layer in (nn.Linear(inputs, 32), nn.LeakyReLU())]
     model = nn.Sequential(*hidden, nn.Linear(32, 1))
     nn.utils.vector_to_parameters(

@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pacgibbs.engine.chains import Chain, sample
 from pacgibbs.protocols import DESCRIBED, RELEASED
-from pacgibbs.sampler import Chain, sample
 
 
 def bowl(curvature):

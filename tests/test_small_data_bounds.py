@@ -20,7 +20,7 @@ from pacgibbs import (
     unproven_kl_conjecture,
 )
 from pacgibbs.experiments.tables import published
-from pacgibbs.generic import LARGEST_N, log_kl_moment, log_moment
+from pacgibbs.small_data.generic import LARGEST_N, log_kl_moment, log_moment
 from pacgibbs.small_data.limits import best_catoni
 from pacgibbs.small_data.settings import SETTINGS, Atoms
 

@@ -8,15 +8,15 @@ import torch
 from torch.distributions import MultivariateNormal, kl_divergence
 
 from pacgibbs import catoni_bound, generic_bound, pac_bayes_kl_bound, unproven_kl_conjecture
+from pacgibbs.campaign.table import tabulate
 from pacgibbs.campaign.worker import execute
 from pacgibbs.experiments import small_data_tables
 from pacgibbs.experiments.small_data_runs import SCALES
-from pacgibbs.experiments.tables import tabulate
-from pacgibbs.randomness import stream
 from pacgibbs.small_data import convex, gaussians, objectives, processes
 from pacgibbs.small_data.learner import Learner, meta_train, refine
 from pacgibbs.small_data.settings import OBJECTIVES, SETTINGS, Cnn, Mlp, Recipe
 from pacgibbs.small_data.tasks import Tasks, balanced_functions, basis, draw_tasks
+from pacgibbs.support.randomness import stream
 from tests.conftest import DEVICES
 
 QUICK = SCALES["quick"]

@@ -9,7 +9,7 @@ import pytest
 from pacgibbs.campaign.store import DamagedRecordWarning, Record
 from pacgibbs.data import Data
 from pacgibbs.experiments.runs import ZOO_SHARES, ChainRun, zoo
-from pacgibbs.files import NewerFormatError, read_arrays, write_arrays
+from pacgibbs.support.files import NewerFormatError, read_arrays, write_arrays
 
 RUN = ChainRun(data=Data("mnist", "full"), seed=0, epochs=10, alpha=60000)
 RECORD = Record({"diverged": False, "test_error": 0.25}, {"seconds": 1})

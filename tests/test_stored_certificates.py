@@ -18,7 +18,7 @@ from torch import nn
 from pacgibbs import Certificate, certify_annealed, certify_gaussian, certify_gibbs, certify_holdout
 from pacgibbs.certificates.stored_json import checksum
 from pacgibbs.intake.problem import scored_rows
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.support.randomness import seeded, stream
 from tests import released
 from tests.conftest import Function, blobs
 from tools.notebooks import ROOT

@@ -24,16 +24,17 @@ from pacgibbs import (
     sweep,
 )
 from pacgibbs.data import load
+from pacgibbs.engine.chains import Batch
+from pacgibbs.engine.streams import OwnStreams
+from pacgibbs.engine.task import Split, Task
+from pacgibbs.engine.traits import BUILT_IN
 from pacgibbs.experiments import grids, tables
 from pacgibbs.experiments.profiles import SMOKE
 from pacgibbs.experiments.study import Study
 from pacgibbs.intake.calling import Call
 from pacgibbs.intake.module import ModuleModel
-from pacgibbs.measure_names import BUILT_IN
 from pacgibbs.protocols import RELEASED
-from pacgibbs.randomness import seeded, stream
-from pacgibbs.sampler import Batch
-from pacgibbs.task import Split, Task
+from pacgibbs.support.randomness import seeded, stream
 from tests.conftest import TINY, blobs, compute_here, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore::pacgibbs.CertificateWarning")
@@ -230,8 +231,8 @@ def by_definition(name, w, logits, labels, shapes):
 
 @pytest.mark.parametrize("name", [n for n, each in BUILT_IN.items() if not each.batched])
 def test_a_shipped_measure_and_its_gradient_match_the_definition(example, name, monkeypatch):
-    monkeypatch.setattr("pacgibbs.model.AT_ONCE", 4)  # so that the examples go in two parts
-    monkeypatch.setattr("pacgibbs.model.paper.AT_ONCE", 4)
+    monkeypatch.setattr("pacgibbs.engine.model.AT_ONCE", 4)  # so that the examples go in two parts
+    monkeypatch.setattr("pacgibbs.engine.model.paper.AT_ONCE", 4)
     (task, start, logits), measure = example, measures.named(name, RELEASED)
     w, every = start.double().requires_grad_(), task.train.every
     expected = by_definition(name, w, logits, task.train.labels, task.model.shapes.values())
@@ -240,7 +241,7 @@ def test_a_shipped_measure_and_its_gradient_match_the_definition(example, name, 
     )
 
     rows = torch.stack([start, start / 2]).requires_grad_()
-    batch = Batch(torch.arange(2), every.expand(2, -1), [stream(0), stream(1)])
+    batch = Batch(torch.arange(2), every.expand(2, -1), OwnStreams([stream(0), stream(1)]))
     values = task.one_at_a_time(measure, start, start, every, RELEASED)(rows, rows, batch)
     found, true = torch.autograd.grad(values.sum(), rows)[0][0], torch.autograd.grad(expected, w)[0]
     assert values[0].item() == pytest.approx(expected.item(), 1e-4)
@@ -258,7 +259,7 @@ def test_a_measure_may_differentiate_in_any_of_the_usual_ways(example):
         return torch.func.grad(lambda w: h.risk(w).sum())(h.weights).norm()
 
     every, rows = task.train.every, start[None].requires_grad_()
-    batch = Batch(torch.arange(1), every[None], [stream(0)])
+    batch = Batch(torch.arange(1), every[None], OwnStreams([stream(0)]))
     found = []
     for measure in (measures.gradient_norm, by_layer, transformed):
         value = task.one_at_a_time(measure, start, start, every, RELEASED)(rows, rows, batch)
@@ -275,7 +276,7 @@ def test_a_measure_that_needs_only_the_risk_keeps_the_kernel(task, monkeypatch):
         return h.risk(1.1 * h.weights) - h.risk() + h.layers["layers.0.bias"].sum()
 
     evaluate = task.one_at_a_time(sharpness, FIXED, FIXED, every, RELEASED)
-    evaluate(rows, rows, Batch(torch.arange(1), every[None], [])).backward()
+    evaluate(rows, rows, Batch(torch.arange(1), every[None], OwnStreams([]))).backward()
     assert rows.grad.isfinite().all() and rows.grad.any()
 
 

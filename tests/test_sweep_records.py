@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from pacgibbs import CertificateWarning, certify_annealed, evaluate, sweep
-from pacgibbs.randomness import stream
+from pacgibbs.support.randomness import stream
 from tests import released
 from tests.conftest import blobs
 from tools.notebooks import ROOT

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 import pacgibbs
-from pacgibbs import backends, network
-from pacgibbs.backends import SlowPathWarning, fused, proving, tensor
+from pacgibbs import network
 from pacgibbs.campaign import worker
 from pacgibbs.data import load
+from pacgibbs.engine import backends
+from pacgibbs.engine.backends import SlowPathWarning, fused, proving, tensor
 from pacgibbs.experiments import grids
 from pacgibbs.experiments.profiles import SMOKE
-from pacgibbs.randomness import stream
+from pacgibbs.support.randomness import stream
 from tests.conftest import TINY, compute_here
 
 pytestmark = [

@@ -10,8 +10,8 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 
 from pacgibbs import certify_annealed, certify_gaussian, certify_holdout, evaluate, sweep
-from pacgibbs.measure_names import BUILT_IN
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.engine.traits import BUILT_IN
+from pacgibbs.support.randomness import seeded, stream
 from tests.conftest import blobs
 
 pytestmark = pytest.mark.filterwarnings(

@@ -8,12 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pacgibbs.backends import SlowPathWarning, unet
-from pacgibbs.backends.compiler import load_library
+from pacgibbs.engine.backends import SlowPathWarning, unet
+from pacgibbs.engine.backends.compiler import load_library
 from pacgibbs.experiments.small_data_runs import SCALES, authors_learner
-from pacgibbs.randomness import seeded, stream
 from pacgibbs.small_data.processes import UNet
 from pacgibbs.small_data.settings import Cnn
+from pacgibbs.support.randomness import seeded, stream
 from tests.test_backends import HAS_COMPILER
 
 pytestmark = pytest.mark.skipif(not HAS_COMPILER, reason="there is no C compiler")

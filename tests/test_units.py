@@ -9,11 +9,12 @@ from scipy.special import logsumexp
 from scipy.stats import binom
 from torch import nn
 
-from pacgibbs import CertificateWarning, certify_annealed, certify_gaussian, kl_inverse, progress
+from pacgibbs import CertificateWarning, certify_annealed, certify_gaussian, kl_inverse
 from pacgibbs.certificates import units
 from pacgibbs.data import DATASETS, Data, load
 from pacgibbs.experiments import features
-from pacgibbs.generic import log_kl_moment
+from pacgibbs.small_data.generic import log_kl_moment
+from pacgibbs.support import progress
 from tests.conftest import blobs
 
 X, Y = blobs(300, 3)

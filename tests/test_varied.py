@@ -10,12 +10,12 @@ import pandas as pd
 import pytest
 import torch
 
-from pacgibbs import campaign, plots
-from pacgibbs.backends import compiler
+from pacgibbs import campaign
 from pacgibbs.campaign.store import Record
 from pacgibbs.data import sources
 from pacgibbs.data.formats import DataError
-from pacgibbs.experiments import grids, tables
+from pacgibbs.engine.backends import compiler
+from pacgibbs.experiments import grids, plots, tables
 from pacgibbs.experiments.gallery import present
 from pacgibbs.experiments.profiles import SMOKE
 from pacgibbs.experiments.study import Study

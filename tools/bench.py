@@ -18,21 +18,22 @@ import torch
 from torch import Tensor, nn
 
 from pacgibbs import network
-from pacgibbs.backends import Backend, choose_backend
-from pacgibbs.backends.grouped import Grouped
 from pacgibbs.campaign.executors import Workers, local_workers
 from pacgibbs.campaign.worker import processor, worker_arithmetic
 from pacgibbs.data import Data
-from pacgibbs.files import write_atomically
-from pacgibbs.gibbs import nu_of
+from pacgibbs.engine.backends import Backend, choose_backend
+from pacgibbs.engine.backends.grouped import Grouped
+from pacgibbs.engine.chains import Batch, Chain, Row, run_epoch
+from pacgibbs.engine.model.paper import PaperModel
+from pacgibbs.engine.objective import nu_of
+from pacgibbs.engine.task import Split, Task, load_task
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.problem import Options
-from pacgibbs.model.paper import PaperModel
 from pacgibbs.protocols import RELEASED
-from pacgibbs.randomness import stream
-from pacgibbs.sampler import BATCH_SIZE, Batch, Chain, Row, run_epoch
+from pacgibbs.sampler import BATCH_SIZE
+from pacgibbs.support.files import write_atomically
+from pacgibbs.support.randomness import stream
 from pacgibbs.sweeps.subject import subject_of
-from pacgibbs.task import Split, Task, load_task
 from tools.notebooks import ROOT
 
 ALPHA, STEP_SIZE, ROUNDS = 60_000.0, 0.1, 7

@@ -15,7 +15,7 @@ from torch import nn
 
 from pacgibbs import certify_annealed, certify_holdout, sweep
 from pacgibbs.campaign.worker import processor
-from pacgibbs.files import write_atomically
+from pacgibbs.support.files import write_atomically
 from tools.notebooks import ROOT
 
 

@@ -19,7 +19,7 @@ from pacgibbs.campaign.store import Record, Store
 from pacgibbs.data import Data
 from pacgibbs.experiments.runs import ChainRun
 from pacgibbs.experiments.study import Study
-from pacgibbs.files import write_atomically
+from pacgibbs.support.files import write_atomically
 from tools import figures
 from tools.notebooks import ROOT, all_notebooks
 

@@ -4,10 +4,12 @@ Usage: python -m tools.figures COMMAND [figure=N] [parameter=value ...]
 """
 
 import gc
+import os
 import statistics
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,16 +18,18 @@ from typing import Any
 import loky
 
 from pacgibbs.campaign.planning import missing, with_needs
-from pacgibbs.campaign.run import Run
+from pacgibbs.campaign.run import SECONDS_PER_COST, Run
 from pacgibbs.campaign.scheduling import Progress, RunsFailedError
 from pacgibbs.data import DATASETS, Data, load
 from pacgibbs.data.formats import DataError
-from pacgibbs.experiments import grids, small_data_runs
+from pacgibbs.experiments import grids, own_measures, small_data_runs
 from pacgibbs.experiments.parameters import require_declared
-from pacgibbs.experiments.study import PARAMETERS, VARIATIONS, Study, stem
-from pacgibbs.files import NewerFormatError
+from pacgibbs.experiments.study import PARAMETERS, PUBLISHED_ONLY, VARIATIONS, Study, stem
 from pacgibbs.protocols import PROTOCOLS
-from pacgibbs.validation import one_of
+from pacgibbs.support.files import NewerFormatError
+from pacgibbs.support.progress import duration
+from pacgibbs.support.validation import one_of
+from tools import comparing, worksheet
 from tools.notebooks import ROOT, Notebook, NotebookError, all_notebooks
 
 # Used until a store has records to calibrate against.
@@ -34,13 +38,51 @@ SECONDS_PER_STEP = 0.0025
 Drawing = tuple[Study, Notebook]
 
 
+@contextmanager
+def _published_only() -> Iterator[None]:
+    """The notebooks' kernels inherit this."""
+    before = os.environ.get(PUBLISHED_ONLY, "")
+    os.environ[PUBLISHED_ONLY] = "1"
+    try:
+        yield
+    finally:
+        os.environ[PUBLISHED_ONLY] = before
+
+
 def figures(study: Study, notebooks: Sequence[Notebook]) -> None:
     # One campaign for all the notebooks, so that every figure gains its next seed together.
-    progress = study.run(plan(study, notebooks))
+    runs = plan(study, notebooks)
+    if study.measures:
+        _say_price(study, runs)
+    progress = study.run(runs)
     every = with_needs(run for runs in grids_of(study, notebooks).values() for run in runs)
     _report(study, progress, every)
     drawer = replace(study, compute=True, budget="0s", seeds=0)
     draw(drawer, [(drawer, notebook) for notebook in notebooks])
+    _compare(study, notebooks)
+
+
+def _say_price(study: Study, runs: Sequence[Run]) -> None:
+    wanted = [run for run in runs if not study.seeds or run.turn < study.seeds]
+    new = missing(wanted, study.store)
+    seconds = SECONDS_PER_COST * sum(run.cost for run in new)
+    print(
+        f"{len(new):,} runs are new, and the others have records. They take about "
+        f"{duration(seconds)} of one core, or more if the measure is slow. SEEDS and BUDGET limit that.",
+        flush=True,
+    )
+
+
+def _compare(study: Study, notebooks: Sequence[Notebook]) -> None:
+    """A campaign into another folder ends with a verdict on each figure that it drew."""
+    committed = Study().store
+    if not study.records or study.store.folder.resolve() == committed.folder.resolve():
+        return
+    print("Against the committed records:")
+    grids = {notebook.path.name: plan(study, [notebook]) for notebook in notebooks}
+    verdicts = comparing.verdicts(comparing.by_figure(notebooks, grids), study.store, committed)
+    for figure, verdict in verdicts.items():
+        print(f"  {figure}: {verdict}")
 
 
 def _report(study: Study, progress: Progress, runs: Sequence[Run]) -> None:
@@ -71,7 +113,9 @@ def first_papers_runs(study: Study) -> list[Run]:
 
     runs = plan(study, [each for each in all_notebooks() if each.is_numbered])
     runs = [run for run in runs if run.kind in ("chain", "sgd", "zoo")]
-    runs += grids.learning_curve(scale, study.protocol) + grids.rankings(scale, study.protocol)
+    rankings = plan(study, [each for each in all_notebooks() if "measure_ranks" in each.figures])
+    runs += [run for run in rankings if run.kind == "measures"]
+    runs += grids.learning_curve(scale, study.protocol)
     return with_needs(filter(wanted, runs + grids.pretrained(scale)))
 
 
@@ -85,8 +129,10 @@ def _only(runs: Sequence[Run], study: Study, notebooks: Sequence[Notebook]) -> N
     _report(study, study.run(runs), runs)
     drawer = replace(study, compute=True, budget="0s", seeds=0)
     draw(drawer, [(drawer, notebook) for notebook in notebooks])
+    _compare(study, notebooks)
 
 
+@_published_only()
 def redraw(study: Study, notebooks: Sequence[Notebook]) -> None:
     store = study.store
     published = store.manifest() or frozenset()
@@ -105,6 +151,7 @@ def redraw(study: Study, notebooks: Sequence[Notebook]) -> None:
     draw(study, drawings)
 
 
+@_published_only()
 def publish(study: Study, notebooks: Sequence[Notebook]) -> None:
     if study.changes:
         raise ValueError(
@@ -113,8 +160,12 @@ def publish(study: Study, notebooks: Sequence[Notebook]) -> None:
     print(f"Took {study.store.publish(every_run(study, notebooks))} new runs into the manifest.")
     redraw(study, notebooks)
     if study.store == Study().store:  # the store that the notebooks show by default
+        from tools.pretrained import write_pretrained  # planning must not wait for torch
+
+        write_pretrained(study)
         print("Refreshing the notebooks' outputs ...", flush=True)
         side_by_side([notebook.refresh for notebook in notebooks], study.jobs)
+        worksheet.write()
 
 
 def variants(study: Study, notebook: Notebook) -> list[tuple[Study, str]]:
@@ -236,6 +287,12 @@ def parse(arguments: Sequence[str]) -> tuple[Study, list[Notebook]]:
         given[name] = int(given[name]) if given[name].isdigit() else given[name]
     for name in given.keys() & {"records", "output"}:  # notebooks run in another folder
         given[name] = str(Path(given[name]).expanduser().resolve())
+    if "measures" in given:  # likewise for a file of measures
+        parts = (each.rpartition(":") for each in own_measures.listed(given["measures"]))
+        given["measures"] = [
+            f"{Path(file).expanduser().resolve()}:{name}" if colon else name
+            for file, colon, name in parts
+        ]
     notebooks = all_notebooks()
     if given.get("profile") == "reduced":  # only the small-data paper has this scale
         notebooks = [each for each in notebooks if each.defaults.get("profile") == "reduced"]
@@ -246,6 +303,8 @@ def parse(arguments: Sequence[str]) -> tuple[Study, list[Notebook]]:
     for name in given.keys() & VARIATIONS:
         if not any(name in notebook.parameters for notebook in notebooks):
             raise ValueError(f"{name.upper()} does not apply to these figures")
+    for name in given.keys() & {"measures", "datasets"}:
+        notebooks = [each for each in notebooks if name in each.parameters]
     return Study(**given), notebooks
 
 
@@ -254,7 +313,7 @@ def main(command: str, *arguments: str) -> None:
         one_of("command", command, COMMANDS)
         study, notebooks = parse(arguments)
         if study.device == "cuda" and not study.scheduler:
-            from pacgibbs.devices import require_cuda
+            from pacgibbs.engine.devices import require_cuda
 
             require_cuda()
         COMMANDS[command](study, notebooks)

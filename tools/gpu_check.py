@@ -28,19 +28,19 @@ import torch
 
 import pacgibbs
 from pacgibbs import campaign, network
-from pacgibbs.backends import choose_backend, proving, rough_backend, tensor
-from pacgibbs.backends.grouped import Grouped
 from pacgibbs.data import Data, load
-from pacgibbs.devices import choose_device, exact_float32
+from pacgibbs.engine.backends import choose_backend, proving, rough_backend, tensor
+from pacgibbs.engine.backends.grouped import Grouped
+from pacgibbs.engine.devices import choose_device, exact_float32
+from pacgibbs.engine.graphs import EagerWarning
+from pacgibbs.engine.neural import train_together, training_of
 from pacgibbs.experiments.study import Study
-from pacgibbs.files import write_atomically
-from pacgibbs.graphs import EagerWarning
-from pacgibbs.predictor_training import Training, train_together
-from pacgibbs.randomness import stream
 from pacgibbs.small_data import convex
 from pacgibbs.small_data.learner import Learner, meta_train
 from pacgibbs.small_data.settings import SETTINGS, Cnn, Recipe
 from pacgibbs.small_data.tasks import draw_tasks
+from pacgibbs.support.files import write_atomically
+from pacgibbs.support.randomness import stream
 from tests.pinned import one_of_each_kind
 from tools import bench, figures, gpu_plan
 
@@ -132,7 +132,9 @@ def time_loops(steps: int) -> dict[str, Any]:
     def predictor(count: int) -> None:
         weights = torch.randn(64 * count + 64, network.PARAMETERS, generator=generator, device=cuda)
         settings = {"width": WIDTH, "batch_size": 64, "val_ratio": 1 / (count + 1), "lr": 1e-3}
-        train_together([Training(weights, weights[:, 0].abs(), generator, [None], **settings)], 1)
+        train_together(
+            [training_of(weights, weights[:, 0].abs(), generator, [None], **settings)], 1
+        )
 
     def meta(count: int) -> None:
         learner = Learner(DESIGN, Recipe(steps=count), "catoni", 30, 12, stream("timing"))

@@ -14,7 +14,7 @@ from typing import Any
 
 from pacgibbs.campaign.run import Run
 from pacgibbs.experiments.parameters import require_declared
-from pacgibbs.files import write_atomically
+from pacgibbs.support.files import write_atomically
 
 ROOT = Path(__file__).parent.parent
 
@@ -52,7 +52,7 @@ class Notebook:
     @cached_property
     def defaults(self) -> dict[str, Any]:
         values: dict[str, Any] = {}
-        exec(self.source("parameters"), {}, values)
+        exec(f"{self.source('choices')}\n{self.source('parameters')}", {}, values)
         return values
 
     def source(self, tag: str) -> str:
@@ -61,13 +61,17 @@ class Notebook:
 
     def grid(self, overrides: Mapping[str, Any]) -> list[Run]:
         """The list `runs`, as the cells tagged "grid" define it."""
+        return self.definitions(overrides).get("runs", [])
+
+    def definitions(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """All that those cells define, such as a kind of run that only this notebook has."""
         require_declared(overrides, self.parameters)
         namespace = {"__name__": "__main__", **self.defaults, **overrides}
         source, name = self.source("grid"), f"<grid of {self.path.name}>"
         # A custom measure's key comes from its source, which `inspect` looks for here.
         linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
         exec(compile(source, name, "exec"), namespace)
-        return namespace.get("runs", [])
+        return namespace
 
     def execute(self, overrides: Mapping[str, Any], copy: Path) -> None:
         """Run with papermill. The executed copy is kept even if a cell fails, to show where."""

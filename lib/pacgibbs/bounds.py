@@ -6,13 +6,14 @@ with probability at least 1 − δ over the sample and the draws, provided that 
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import xlog1py
 
-from pacgibbs.arguments import explained
-from pacgibbs.validation import (
+from pacgibbs.support.arguments import explained
+from pacgibbs.support.validation import (
     Array,
     checked,
     confidence,
@@ -105,6 +106,22 @@ def kl_inverse_lower(risk: ArrayLike, budget: ArrayLike) -> Array | float:
         0.0313
     """
     return _bisect(risk, budget, 0.0)
+
+
+def gibbs_complexity(
+    alpha: Any,
+    nu: Any,
+    nu_prime: Any,
+    prior_alpha: Any = 0,
+    prior_nu: Any = 0,
+    prior_nu_prime: Any = 0,
+) -> Any:
+    """c = [μ(h′) − ω(h′)] − [μ(h) − ω(h)], for μ = α ν on S and ω = α′ ν on S′.
+
+    `nu` is the value at the draw h, and `nu_prime` at the prior's draw h′. Corollary 4's uniform
+    prior has no ω, and takes only the first three.
+    """
+    return alpha * (nu_prime - nu) - prior_alpha * (prior_nu_prime - prior_nu)
 
 
 def gibbs_budget(complexity: ArrayLike, m: ArrayLike, delta: ArrayLike) -> Array | float:

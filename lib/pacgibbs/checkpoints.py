@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pacgibbs.files import Arrays, OutOfTimeError, read_arrays, write_arrays
+from pacgibbs.support.files import Arrays, OutOfTimeError, read_arrays, write_arrays
 
 FORMAT = 1
 SECONDS_BETWEEN = 60.0

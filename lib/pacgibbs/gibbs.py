@@ -1,136 +1,47 @@
-"""From a measure to a Gibbs chain: ν, the chain's start, and what is measured at its end.
+"""From a measure to a Gibbs law ∝ exp(−α ν): the shape ν, and where its chain starts."""
 
-The paper's grid, a sweep and `certify_gibbs` all set their chains up here (Sections 3.2 and 4.1).
-"""
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from pacgibbs import measures
-from pacgibbs.measure_names import BUILT_IN, Traits
 from pacgibbs.measures import Hypotheses, Measure
 from pacgibbs.protocols import Protocol
-from pacgibbs.sampler import Batch, Chain, Draw, Objective
-from pacgibbs.task import Evaluation, Scores, Task, roughened
-from pacgibbs.validation import one_of, probability
 
 
 @dataclass(frozen=True)
 class Nu:
-    """ν = μ/α, the function that a chain descends.
+    """ν = μ/α, the function that a chain descends. It is a measure in its turn.
 
-    It is the measure f; or β risk + (1 − β) f (Section 4.3); or |f − anchor| (Section 4.4). In a
-    batch of chains, `beta` and `anchor` may have an entry for each.
+    For many chains at once, `beta` and `anchor` may have an entry for each.
     """
 
     measure: Measure
-    traits: Traits
-    protocol: Protocol
     beta: Tensor | float | None = None
     anchor: Tensor | float | None = None
 
     def __call__(self, h: Hypotheses) -> Tensor:
-        if self.anchor is not None:
-            return measures.anchored(self.measure, self.anchor)(h)
-        if self.beta is not None:
-            return measures.regularised(self.measure, self.beta)(h)
-        return self.measure(h)
-
-    def split(self) -> tuple[float, "Nu | None"]:
-        """The risk's share of ν, and the rest, if there is any."""
-        if self.measure is measures.risk or self.beta == 1:
-            return 1.0, None
-        return float(self.beta or 0), replace(self, beta=None)
-
-    def on_batches(self, task: Task, start: Tensor, reference: Tensor, index: Tensor) -> Evaluation:
-        """For chains that read `index`. A measure of one network is first tried at `start`."""
-        if not self.traits.batched:
-            return task.one_at_a_time(self, start, reference, index, self.protocol)
-
-        def evaluate(weights: Tensor, references: Tensor, batch: Batch) -> Tensor:
-            beta, anchor = (
-                each[batch.chains] if isinstance(each, Tensor) else each
-                for each in (self.beta, self.anchor)
-            )
-            h = task.on_batch(weights, references, batch, self.protocol)
-            return replace(self, beta=beta, anchor=anchor)(h)
-
-        return evaluate
+        if self.anchor is not None:  # Section 4.4: the distance from another network's value
+            return (self.measure(h) - self.anchor).abs()
+        if self.beta is not None:  # Section 4.3: a regularised risk
+            return self.beta * h.risk() + (1 - self.beta) * self.measure(h)
+        return self.measure(h)  # Section 4.2
 
 
-def nu_of(
-    measure: str | Measure, beta: float | None, protocol: Protocol, has_test_set: bool = False
-) -> Nu:
-    """From a built-in measure's name, or from a function."""
-    beta = None if beta is None else float(probability("beta", beta))
-    if callable(measure):
-        return Nu(measure, Traits(), protocol, beta)
-    usable = [name for name, each in BUILT_IN.items() if has_test_set or not each.reads_test_set]
-    one_of("measure", measure, usable)
-    return Nu(measures.named(measure, protocol), BUILT_IN[measure], protocol, beta)
+def start_name(role: str, protocol: Protocol) -> str:
+    """The initialisation from which a "posterior" or a "prior" chain starts (Section 4.1)."""
+    return "reference" if protocol.starts_at_reference else f"{role} start"
 
 
-@dataclass(frozen=True)
-class Setting:
-    """What the chains of one seed share."""
+def anchor_and_start(
+    f: Callable[[Tensor], float], variant: str, h_sgd: Tensor, reference: Tensor, protocol: Protocol
+) -> tuple[float, Tensor]:
+    """Section 4.4 samples ν = |f − anchor|, from the network that gives the anchor.
 
-    task: Task
-    protocol: Protocol
-    sample: Tensor  # the indices of S
-    prior_sample: Tensor  # those of S′, which may be empty
-    initial: Callable[[str], Tensor]  # the initialisation that has this name; always the same one
-
-    def start(self, role: str) -> Tensor:
-        return self.initial("reference" if self.protocol.starts_at_reference else f"{role} start")
-
-    def chain(self, role: str, alpha: float, seed: str, start: Tensor | None = None) -> Chain:
-        """A "prior" chain runs on S′. With no S′ it is Equation 9's, which reads S."""
-        examples = self.prior_sample if role == "prior" and len(self.prior_sample) else self.sample
-        return Chain(self.start(role) if start is None else start, alpha, examples, seed)
-
-    def value(self, measure: Measure, weights: Tensor, index: Tensor | None = None) -> float:
-        """The measure on a whole sample, which is S unless `index` is given."""
-        index = self.sample if index is None else index
-        train, test = self.task.all_scores(weights)
-        given = weights, self.initial("reference"), index, self.protocol, train.on(index), test
-        return self.task.whole(measure, *given)
-
-    def measured(self, nu: Measure, weights: Tensor, start: Tensor, role: str) -> dict[str, float]:
-        """All that Corollaries 4 and 5 need to know of a chain's end."""
-        train, test = self.task.all_scores(weights)
-        values = risks("sample", train.on(self.sample)) | (risks("test", test) if test else {})
-        values["nu"] = self.value(nu, weights)
-        if len(self.prior_sample):
-            values |= risks("prior_sample", train.on(self.prior_sample))
-            values["prior_nu"] = self.value(nu, weights, self.prior_sample)
-        elif role == "posterior":
-            values["uniform_nu"] = self.value(nu, self.initial("uniform draw"))
-        return values | {"distance_moved": float((weights - start).double().norm())}
-
-
-def objective_of(
-    nu: Nu, settings: Sequence[Setting], chains: Sequence[Chain], rough: bool = False
-) -> Objective:
-    """What `sampler.sample` descends, for chains that each have their setting."""
-    references = torch.stack([setting.initial("reference") for setting in settings])
-    task = roughened(settings[0].task) if rough else settings[0].task
-    evaluate = nu.on_batches(task, chains[0].start, references[0], chains[0].examples)
-    return lambda weights, batch: evaluate(weights, references[batch.chains], batch)
-
-
-def risks(name: str, found: Scores) -> dict[str, float]:
-    return {f"{name}_error": float(found.error.mean()), f"{name}_loss": float(found.loss.mean())}
-
-
-def summary(draw: Draw, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The search's result, and `values` unless the chain diverged or one of them overflowed."""
-    search = {"step_size": draw.step_size, "trials": draw.trials}
-    if draw.diverged_in or not all(
-        torch.tensor(v, dtype=torch.float64).isfinite().all() for v in values.values()
-    ):
-        return {"diverged": True, "diverged_in": draw.diverged_in, **search}
-    return {"diverged": False, **search, **values}
+    The "D" variant anchors f at h_SGD, which was trained in the ordinary way.
+    """
+    if variant == "D":
+        return f(h_sgd), h_sgd
+    if protocol.anchors_plain:
+        return f(reference), reference
+    return 0.0, h_sgd  # no measure is negative, so |f − 0| is f

@@ -1,22 +1,22 @@
-"""Complexity measures. Each is a plain function from networks to one value apiece.
+"""The complexity measures of Sections 4.2 to 4.4. Each is a plain function of a hypothesis `h`.
 
-The paper's measures take any number of chains at once. Yours, like the last four here, is shown one
-network at a time.
+The weights have a row for each network, so the paper's measures take many chains at once. Yours,
+like the last four here, is shown one network at a time.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import functional_call
 from torch.linalg import matrix_norm, vector_norm
 from torch.nn import functional
 
-from pacgibbs.measure_names import BUILT_IN, NORMS
+from pacgibbs.network import bounded_cross_entropy
 from pacgibbs.protocols import Protocol
-from pacgibbs.validation import one_of
+from pacgibbs.support.validation import one_of
 
 
 @dataclass(frozen=True)
@@ -53,26 +53,91 @@ class Hypotheses:
 
     def layer_norms(self, values: Tensor) -> Tensor:
         """The Euclidean norm of each layer's share of `values`, as [chains, layers]."""
-        if (squares := _squares_on_gpu(self, values)) is not None:
-            return squares.sqrt()
         # vector_norm has gradient 0 at 0, where the square root of a sum would give NaN.
-        return torch.stack(
-            [vector_norm(part, dim=1) for part in values.split(self.layer_sizes, 1)], 1
-        )
+        parts = values.split(self.layer_sizes, 1)
+        return torch.stack([vector_norm(part, dim=1) for part in parts], 1)
+
+    def log_squared_norms(self, values: Tensor) -> Tensor:
+        """ln ‖·‖² of each layer's share, which is finite even for a layer of zeros."""
+        return 2 * self.layer_norms(values).clamp_min(torch.finfo(values.dtype).tiny).log()
 
 
-def _squares_on_gpu(h: Hypotheses, values: Tensor) -> Tensor | None:
-    """Each layer's squared norm in one product, since a GPU pays for every operation."""
-    if not values.is_cuda or len(h.layer_sizes) > 16:
-        return None
-    squares = values.square() @ _membership(h.layer_sizes, values.dtype, values.device)
-    return squares + torch.finfo(values.dtype).tiny
+def hypothesis_of(
+    model: nn.Module,
+    inputs: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
+    reference: Tensor | None = None,
+) -> Hypotheses:
+    """The `h` that a measure reads: one network on some examples, in plain torch.
+
+    Args:
+        model: A module that gives a row of scores for each input, with no softmax. It is run as it
+            is, so call its `eval()` first if it has dropout or batch normalisation.
+        inputs: What the model takes, for a minibatch or for a whole sample.
+        labels: Each example's class, counted from 0.
+        weights: Its trainable parameters as one flat tensor. By default the model's own.
+        reference: The point v from which distances are taken. By default the model's own weights.
+
+    Returns:
+        The hypothesis, whose values are differentiable in `weights`.
+
+    Example:
+        >>> import torch
+        >>> model, x, y = torch.nn.Linear(3, 2), torch.ones(5, 3), torch.zeros(5, dtype=torch.long)
+        >>> h = hypothesis_of(model, x, y, weights=torch.full((8,), 0.5))
+        >>> measures.par_norm(h).item(), round(measures.risk(h).item(), 3)
+        (2.0, 0.173)
+    """
+    parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    sizes = tuple(each.numel() for each in parameters.values())
+    own = nn.utils.parameters_to_vector(parameters.values()).detach()
+
+    def as_row(given: Tensor | Mapping[str, Tensor]) -> Tensor:
+        if isinstance(given, Mapping):
+            given = torch.cat([given[name].flatten() for name in parameters])
+        if given.numel() != len(own):
+            raise ValueError(f"the model has {len(own):,} weights, and not {given.numel():,}")
+        return given.reshape(1, -1)
+
+    row = as_row(own if weights is None else weights)
+    if not row.requires_grad:  # a measure may take a gradient
+        row = row.detach().requires_grad_()
+
+    def layers(values: Tensor) -> dict[str, Tensor]:
+        parts = zip(parameters.items(), values[0].split(sizes), strict=True)
+        return {name: part.view_as(like).to(like.dtype) for (name, like), part in parts}
+
+    def logits(other: Any = None, inputs: Tensor = inputs) -> Tensor:
+        scores = functional_call(model, layers(row if other is None else as_row(other)), inputs)
+        return _as_scores(scores)
+
+    def risk(other: Any = None) -> Tensor:
+        return bounded_cross_entropy(logits(other), labels.long().flatten()).mean(0, keepdim=True)
+
+    def test_risk() -> Tensor:
+        raise ValueError("the measure reads a test set, and this hypothesis has none")
+
+    return Hypotheses(
+        weights=row,
+        reference=as_row(own if reference is None else reference),
+        layer_sizes=sizes,
+        risk=risk,
+        test_risk=test_risk,
+        response_to_ones=lambda values: logits(values, torch.ones_like(inputs[:1])).sum(1),
+        logits=logits,
+        _layers=lambda: layers(row),
+        _inputs=lambda: inputs,
+        _labels=lambda: labels.long().flatten(),
+    )
 
 
-@lru_cache(maxsize=8)
-def _membership(sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """1 where a weight belongs to a layer, as [weights, layers]."""
-    return torch.block_diag(*(torch.ones(size, 1, dtype=dtype) for size in sizes)).to(device)
+def _as_scores(outputs: Tensor) -> Tensor:
+    if type(outputs.grad_fn).__name__.startswith(("Softmax", "Sigmoid", "LogSigmoid")):
+        raise ValueError("the model ends in a softmax or a sigmoid. Leave that step out.")
+    if outputs.ndim == 1 or outputs.shape[1] == 1:  # a single score is class 1's lead over class 0
+        return functional.pad(outputs.reshape(-1, 1), (1, 0))
+    return outputs
 
 
 Measure = Callable[[Hypotheses], Tensor]
@@ -109,26 +174,12 @@ def path_norm(h: Hypotheses) -> Tensor:
 
 def sum_fro(h: Hypotheses) -> Tensor:
     """L times the geometric mean of the L layers' squared norms."""
-    if (squares := _squares_on_gpu(h, h.weights)) is not None:
-        return len(h.layer_sizes) * squares.log().mean(1).exp()
-    norms = h.layer_norms(h.weights)
-    smallest = torch.finfo(norms.dtype).tiny  # keeps the gradient finite if a layer is zero
-    return len(h.layer_sizes) * torch.exp(2 * norms.clamp_min(smallest).log().mean(1))
+    return len(h.layer_sizes) * h.log_squared_norms(h.weights).mean(1).exp()
 
 
 def gap(h: Hypotheses) -> Tensor:
     """|test risk − empirical risk|: an ideal, since it reads the test set."""
     return (h.test_risk() - h.risk()).abs()
-
-
-def regularised(measure: Measure, beta: Tensor | float) -> Measure:
-    """β risk + (1 − β) measure, as in Section 4.3."""
-    return lambda h: beta * h.risk() + (1 - beta) * measure(h)
-
-
-def anchored(measure: Measure, anchor: Tensor | float) -> Measure:
-    """|measure − anchor|. With the measure of h_SGD as anchor, this is Section 4.4's D variant."""
-    return lambda h: (measure(h) - anchor).abs()
 
 
 def margin(h: Hypotheses) -> Tensor:
@@ -163,12 +214,18 @@ def spectral_product(h: Hypotheses) -> Tensor:
     return torch.stack([matrix_norm(matrix, 2) for matrix in matrices]).prod()
 
 
+NORMS = dist_fro, dist_l2, par_norm, path_norm, sum_fro  # these read the weights alone
+_OTHERS = risk, gap, margin, gradient_norm, fisher_rao, spectral_product
+_BY_NAME = {measure.__name__: measure for measure in (*NORMS, *_OTHERS)}
+
+
 def named(name: str, protocol: Protocol) -> Measure:
     """The built-in measure of that name, as this protocol has it."""
-    one_of("measure", name, BUILT_IN)
-    return squared_dist_fro if name == "dist_fro" and protocol.squares_dist_fro else globals()[name]
+    one_of("measure", name, _BY_NAME)
+    if name == "dist_fro" and protocol.squares_dist_fro:
+        return squared_dist_fro
+    return _BY_NAME[name]
 
 
 def norms(protocol: Protocol) -> dict[str, Measure]:
-    """The five measures that read the weights alone, by name."""
-    return {name: named(name, protocol) for name in NORMS}
+    return {measure.__name__: named(measure.__name__, protocol) for measure in NORMS}

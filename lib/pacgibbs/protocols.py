@@ -4,6 +4,7 @@
 is what the text says. docs/differences.md sets them side by side.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 
@@ -18,7 +19,11 @@ class Schedule:
     halves: bool  # halve after each epoch, instead of scaling epoch e by (e + 1)^-1/2
 
     def accepts(self, objective: float, start: float) -> bool:
-        return objective < start or (self.tolerance > 0 and objective <= start + self.tolerance)
+        if not math.isfinite(objective):
+            return False
+        if self.tolerance:
+            return objective <= start + self.tolerance
+        return objective < start
 
     def decay(self, epoch: int) -> float:
         """The factor on the step size in this epoch, counted from 1."""
@@ -67,3 +72,23 @@ DESCRIBED = Protocol(
     keeps_initial_snapshot=False,
 )
 PROTOCOLS = {protocol.name: protocol for protocol in (RELEASED, DESCRIBED)}
+
+# How many trainings Appendix D.3.1 runs at each share of validation data.
+ZOO_SHARES = {0.99: 1000, 0.97: 1000, 0.95: 1000, 0.93: 1000, 0.9: 120}
+ZOO_SHARES |= dict.fromkeys((0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1), 110)
+
+
+def zoo_order(size: int) -> list[tuple[float, int]]:
+    """Each training's share and number, in an order that lets a zoo grow without changing.
+
+    Each share comes once, and from then on every prefix keeps the paper's proportions.
+    """
+
+    def place(training: tuple[float, int]) -> tuple[float, float]:
+        share, number = training
+        return (number + 0.5) / ZOO_SHARES[share] if number else 0, -share
+
+    every = [(share, number) for share, count in ZOO_SHARES.items() for number in range(count)]
+    if not 1 <= size <= len(every):
+        raise ValueError(f"a zoo's size must lie in 1..{len(every)}, not {size}")
+    return sorted(every, key=place)[:size]

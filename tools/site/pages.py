@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from pacgibbs import plots
-from pacgibbs.experiments import tables
+from pacgibbs.experiments import plots, tables
 from pacgibbs.experiments.study import Study
 from tools import figures
 from tools.notebooks import ROOT, Notebook, all_notebooks

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from pacgibbs.task import Scores
+from pacgibbs.engine.task import Scores
 
 _EVEN_SHARE = 0.2  # of the chances, so that no example's factor exceeds 5
 _AT_ONCE = 2**16  # examples drawn in one call

@@ -14,8 +14,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pacgibbs import graphs
-from pacgibbs.randomness import stream
+from pacgibbs.engine import graphs
+from pacgibbs.support.randomness import stream
 
 # The positions [chains, D] and the step's number give a force, in any precision.
 Force = Callable[[Tensor, int], Tensor]
@@ -58,11 +58,14 @@ def anneal(
     if prepare and not advance.eager and steps:
         # Whether to replay is settled on other numbers, since a kick may not depend on the path.
         start, trial = (z.clone(), p.clone()), stream("trial path", device=z.device)
-        z.copy_(normal(trial)), p.copy_(normal(trial))
+        z.copy_(normal(trial))
+        p.copy_(normal(trial))
         for number in range(graphs.SETTLING):
             prepare(number * steps // graphs.SETTLING)
             advance()
-        z.copy_(start[0]), p.copy_(start[1]), work.zero_()
+        z.copy_(start[0])
+        p.copy_(start[1])
+        work.zero_()
         advance.checks = False
     for step in range(steps):
         if step % REFRESH_EVERY == 0:  # refresh: leaves the standard normal law as it is

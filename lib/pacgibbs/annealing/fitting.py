@@ -16,7 +16,7 @@ from pacgibbs.annealing.batches import pulls
 from pacgibbs.annealing.start import SCALES, WIDEST, Axes, Basis, PriorAndStart, plain_basis
 from pacgibbs.annealing.target import Target
 from pacgibbs.bounds import kl_inverse
-from pacgibbs.graphs import Captured, Slot
+from pacgibbs.engine.graphs import Captured, Slot
 
 # These shape the posterior alone, so they were free to be tuned, on training examples.
 _RATE = 0.1  # Adam's, for the mean, in units of the posterior's own width

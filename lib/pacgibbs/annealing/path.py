@@ -14,7 +14,7 @@ from pacgibbs.annealing.chain import anneal
 from pacgibbs.annealing.fitting import Fit
 from pacgibbs.annealing.target import Target
 from pacgibbs.bounds import kl_inverse
-from pacgibbs.graphs import Slot
+from pacgibbs.engine.graphs import Slot
 
 Tick = Callable[[], object]
 PILOT_FACTORS = (0.9, 1.1, 1.3)  # on the fit's α. A Gibbs law affords more than a Gaussian does.

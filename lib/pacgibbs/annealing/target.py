@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from pacgibbs.annealing.batches import batches
-from pacgibbs.graphs import Slot
-from pacgibbs.model import derivative
-from pacgibbs.sampler import BATCH_SIZE, Batch
-from pacgibbs.task import Evaluation, Scores, Task
+from pacgibbs.engine.chains import Batch
+from pacgibbs.engine.graphs import Slot
+from pacgibbs.engine.model import derivative
+from pacgibbs.engine.streams import OwnStreams
+from pacgibbs.engine.task import Evaluation, Scores, Task
+from pacgibbs.sampler import BATCH_SIZE
 
 _CHEAP = 4_000_000  # products of a weight and an example that cost less than a step's overhead
 _LARGEST_BATCH = 2048
@@ -101,7 +103,9 @@ class Gradients:
             terms.append(of_risk if target.beta == 1 else target.beta * of_risk)
         if measure:
             assert target.reference is not None
-            batch = Batch(self._rows, self._examples.value, [self.generator] * self.chains)
+            batch = Batch(
+                self._rows, self._examples.value, OwnStreams([self.generator] * self.chains)
+            )
             references = target.reference.expand(self.chains, -1)
             terms.append(derivative(lambda w: measure(w, references, batch), weights, self._shares))
         found = terms[0] if len(terms) == 1 else terms[0] + terms[1]

@@ -12,7 +12,7 @@ from typing import Any
 
 from pacgibbs.campaign.executors import Workers
 from pacgibbs.campaign.run import Resource
-from pacgibbs.version import VERSION
+from pacgibbs.support.version import VERSION
 
 try:
     import cloudpickle

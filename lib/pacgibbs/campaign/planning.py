@@ -1,6 +1,7 @@
 """What a campaign has to do, in which batches, and about how long that will take."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
@@ -66,3 +67,13 @@ def rough_seconds(groups: Sequence[Group], workers: int, on_gpu: bool) -> float:
 
     each = [0.0, *map(seconds, groups)]
     return max(sum(each) / max(workers, 1), max(each))
+
+
+def seconds(budget: str) -> float:
+    """The length of a budget such as "2h", "90m" or "1h30m". An empty one is unlimited."""
+    if budget == "":
+        return math.inf
+    if not re.fullmatch(r"(\d+(\.\d+)?[dhms])+", str(budget)):
+        raise ValueError(f"budget must look like 2h, 90m or 1h30m, not {budget!r}")
+    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)(\w)", budget))

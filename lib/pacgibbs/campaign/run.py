@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
-from pacgibbs.files import Arrays as Arrays
+from pacgibbs.support.files import Arrays as Arrays
 
 if TYPE_CHECKING:  # planning must not wait for torch
     import torch
@@ -142,11 +142,6 @@ class Run:
     @property
     def turn(self) -> int:
         """Lower turns go first, so that a campaign that is cut short is whole up to some turn."""
-        return 0
-
-    @property
-    def rank(self) -> int:
-        """The order within a turn."""
         return 0
 
     @property

@@ -23,8 +23,8 @@ from pacgibbs.campaign.executors import Workers, local_workers
 from pacgibbs.campaign.planning import Group, missing, planned_groups, rough_seconds
 from pacgibbs.campaign.run import Arrays, Run
 from pacgibbs.campaign.store import Record, Store
-from pacgibbs.files import OutOfTimeError
-from pacgibbs.progress import LONG_SECONDS, duration
+from pacgibbs.support.files import OutOfTimeError
+from pacgibbs.support.progress import LONG_SECONDS, duration
 
 _POLL_SECONDS = 2  # how soon a worker that joins a cluster is given work
 _Results = Future[list[tuple[Record, Arrays]]]
@@ -78,7 +78,7 @@ def compute(
     their arrays have been lost.
     """
     deadline = time.monotonic() + seconds
-    todo = missing(sorted(runs, key=lambda run: (run.turn, run.rank)), store, with_arrays)
+    todo = missing(sorted(runs, key=_place), store, with_arrays)
     if not todo or seconds <= 0:
         return Progress(0, len(todo))
     store.prepare()
@@ -95,6 +95,11 @@ def compute(
         position = {run.key: place for place, run in enumerate(todo)}
         queue.sort(key=lambda job: position[job.group[0].key])
         return _drive(queue, store, [lane.workers for lane in lanes], deadline, progress)
+
+
+def _place(run: Run) -> tuple[int, list[str]]:
+    """Within a turn, one data set at a time, so that its zoo is used before the next is begun."""
+    return run.turn, [each.name for each in run.resources]
 
 
 def _planned(lane: _Lane, scheduler: str, deadline: float) -> list[_Job] | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pacgibbs.campaign.run import Arrays, Run, key_of
-from pacgibbs.files import read_arrays, require_format, write_arrays, write_atomically
+from pacgibbs.support.files import read_arrays, require_format, write_arrays, write_atomically
 
 FORMAT = 1
 _MANIFEST_HEADER = f"# pacgibbs manifest, format {FORMAT}"

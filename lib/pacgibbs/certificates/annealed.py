@@ -22,22 +22,22 @@ from pacgibbs.annealing.fitting import fit_gaussians
 from pacgibbs.annealing.path import PILOT_FACTORS, run_path, tuned_path
 from pacgibbs.annealing.start import WIDEST
 from pacgibbs.annealing.target import Target
-from pacgibbs.arguments import explained
 from pacgibbs.certificates import checks, timing, training
 from pacgibbs.certificates.certificate import Certificate
 from pacgibbs.certificates.issuing import INDEPENDENT_EXAMPLES, issue_trained, start_assumption
 from pacgibbs.certificates.units import Units, units_of
-from pacgibbs.gibbs import Nu, nu_of
+from pacgibbs.engine.objective import TaskNu, nu_of
 from pacgibbs.intake.digest import name_of
 from pacgibbs.intake.examples import Examples, gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, Problem, prepared
 from pacgibbs.intake.user_loss import Loss
 from pacgibbs.measures import Measure
-from pacgibbs.progress import Forecast, bar, ticking
 from pacgibbs.protocols import DESCRIBED
-from pacgibbs.randomness import seeded, stream
-from pacgibbs.validation import one_confidence, positive, whole_number
+from pacgibbs.support.arguments import explained
+from pacgibbs.support.progress import Forecast, bar, ticking
+from pacgibbs.support.randomness import seeded, stream
+from pacgibbs.support.validation import one_confidence, positive, whole_number
 
 _FIT, _PILOTS = 0.4, 0.06  # shares of the steps; the certified chain has the rest
 _ARITHMETIC = (
@@ -52,7 +52,7 @@ _MEMORY = (
 
 @dataclass(frozen=True)
 class Plan:
-    nu: Nu
+    nu: TaskNu
     measure_name: str
     alpha: float | None = None
     steps: int | None = None
@@ -134,16 +134,7 @@ def certify_annealed(
         None if epochs is None else whole_number("epochs", epochs, least=1),
         float(positive("lr", lr)),
     )
-    options = Options(
-        prior_ratio,
-        independent_weights,
-        classes,
-        standardise,
-        single_output,
-        device,
-        progress,
-        loss,
-    )
+    options = Options.among(locals())
     seed, examples = whole_number("seed", seed), gathered(data, independent_examples, progress)
     return certified(factory, examples, options, plan, seed, name)[0]
 
@@ -179,7 +170,7 @@ def certified(
     if (total := sum(parts.values())) < 0:
         parts["clipping"] = -total
     other = len(problem.prior_sample)
-    among = f"one of {plan.alternatives:,} that were " * (plan.alternatives > 1)
+    among = f"one of {plan.alternatives:,} that were " if plan.alternatives > 1 else ""
     settings |= {"alternatives": plan.alternatives, "complexity_parts": parts, "seed": seed}
     certificate = issue_trained(
         problem,
@@ -198,7 +189,7 @@ def certified(
             f"The measure ({plan.measure_name}) remembers nothing from one call to the next.",
             _ARITHMETIC,
         ),
-        cautions=["The chain diverged, so the bound is 1."] * diverged,
+        cautions=["The chain diverged, so the bound is 1."] if diverged else [],
         settings={"measure": plan.measure_name, "beta": plan.nu.beta} | settings | units.settings,
     )
     return certificate, problem
@@ -220,7 +211,7 @@ def _start_and_centre(
     return trained, trained
 
 
-def _target(problem: Problem, nu: Nu, start: Tensor, units: Units, seed: int) -> Target:
+def _target(problem: Problem, nu: TaskNu, start: Tensor, units: Units, seed: int) -> Target:
     task, (beta, rest) = problem.task, nu.split()
     if rest is None:
         return Target(task, problem.sample, units=units.factors)

@@ -9,8 +9,8 @@ import numpy as np
 from pacgibbs.annealing.chain import price
 from pacgibbs.annealing.start import FORMS, SCALES
 from pacgibbs.bounds import gibbs_budget, kl_inverse
-from pacgibbs.holdout_bounds import LEVELS, betting_bound, binomial_tail_bound
-from pacgibbs.validation import one_of
+from pacgibbs.small_data.holdout_bounds import LEVELS, betting_bound, binomial_tail_bound
+from pacgibbs.support.validation import one_of
 
 _SLACK = 1e-8  # a bisection ends within 1e-9
 

@@ -19,11 +19,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from pacgibbs.certificates import probes
-from pacgibbs.devices import exact_float32
+from pacgibbs.engine.devices import exact_float32
 from pacgibbs.intake import own_call, rows
 from pacgibbs.intake.calling import Call, uncompiled
 from pacgibbs.intake.source import Block
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.support.randomness import seeded, stream
 
 Behaviour = dict[str, Any]
 _STEP = 4e-3  # of the grid, relative to the outputs' size

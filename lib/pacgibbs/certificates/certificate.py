@@ -30,7 +30,7 @@ from pacgibbs.intake.copying import evaluated_copy, overrides_modes, private_cop
 from pacgibbs.intake.fresh import Standardised
 from pacgibbs.intake.labels import class_names
 from pacgibbs.intake.user_loss import Loss
-from pacgibbs.printing import chance, rounded_up
+from pacgibbs.support.printing import chance, rounded_up
 
 _WEIGHTS_ONLY = "compares weights only, so it cannot notice other code or plain attributes"
 

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from pacgibbs.certificates import behaviour, held, probes
-from pacgibbs.devices import exact_float32
+from pacgibbs.engine.devices import exact_float32
+from pacgibbs.engine.model import BLOCK
 from pacgibbs.intake import own_call
 from pacgibbs.intake.calling import Call, find_call, rounds_by_batch, uncompiled
 from pacgibbs.intake.copying import evaluated_copy, registered
@@ -33,9 +34,8 @@ from pacgibbs.intake.returned import classes_of, columns_of
 from pacgibbs.intake.source import Block
 from pacgibbs.intake.tally import Count, Tally
 from pacgibbs.intake.user_loss import Loss, require_same_losses
-from pacgibbs.model import BLOCK
-from pacgibbs.progress import bar
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.support.progress import bar
+from pacgibbs.support.randomness import seeded, stream
 
 _TRIAL = 16  # examples on which a model is tried again
 _ESTIMATOR_BLOCK = 1024  # an estimator's call costs much more than its rows do
@@ -160,7 +160,7 @@ def score_held_out(
     first = next(blocks := iter(reading))
     call = call_for(model, first, loss is None)
     reading.keys = call.keys
-    names = Classes(class_names(classes), classes_of(model), reading.source.categories)
+    names = Classes(class_names(classes), classes_of(model), reading.source.headings.categories)
     tally = Tally(names, single_output, loss, is_module, by_class)
     with bar("scoring", reading.source.total, progress, "example") as shown:
         found = score(model, chain([first], blocks), call, reading.findings, tally, shown)

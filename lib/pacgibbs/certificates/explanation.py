@@ -7,8 +7,8 @@ from typing import Any
 
 from pacgibbs.bounds import kl_inverse
 from pacgibbs.certificates.arithmetic import trained_bound
-from pacgibbs.holdout_bounds import binomial_tail_bound
-from pacgibbs.printing import chance, rounded_up
+from pacgibbs.small_data.holdout_bounds import binomial_tail_bound
+from pacgibbs.support.printing import chance, rounded_up
 
 LEARNED_NOTHING = (
     "The model has learned nothing: it does about as well as one that ignores its inputs. "

@@ -20,19 +20,20 @@ from pacgibbs.annealing.chain import price
 from pacgibbs.annealing.fitting import fit_gaussians
 from pacgibbs.annealing.start import SCALES
 from pacgibbs.annealing.target import Target
-from pacgibbs.arguments import explained
 from pacgibbs.bounds import kl_inverse
 from pacgibbs.certificates import checks, training
 from pacgibbs.certificates.certificate import Certificate
 from pacgibbs.certificates.issuing import INDEPENDENT_EXAMPLES, issue_trained, start_assumption
 from pacgibbs.certificates.units import Units, units_of
+from pacgibbs.engine.streams import on_device
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, Problem, prepared
 from pacgibbs.intake.user_loss import Loss
-from pacgibbs.progress import Forecast, bar, ticking
-from pacgibbs.randomness import on_device, stream
-from pacgibbs.validation import one_confidence, positive, whole_number
+from pacgibbs.support.arguments import explained
+from pacgibbs.support.progress import Forecast, bar, ticking
+from pacgibbs.support.randomness import stream
+from pacgibbs.support.validation import one_confidence, positive, whole_number
 
 _TRIAL_EXAMPLES = 10_000
 
@@ -113,16 +114,7 @@ def certify_gaussian(
     epochs = None if epochs is None else whole_number("epochs", epochs, least=1)
     steps = None if posterior_steps is None else whole_number("posterior_steps", posterior_steps)
 
-    options = Options(
-        prior_ratio,
-        independent_weights,
-        classes,
-        standardise,
-        single_output,
-        device,
-        progress,
-        loss,
-    )
+    options = Options.among(locals())
     examples, generator = gathered(data, independent_examples, progress), stream(seed, "gaussian")
     with prepared(factory, examples, options, generator) as problem:
         n, others, draw = len(problem.sample), problem.prior_sample, stream(seed, "the draw")
@@ -195,7 +187,8 @@ def _by_layer(search: _Search, start: Tensor, draw: torch.Generator) -> _Drawn:
         q = fit_gaussians(target, start, centre, steps, search.price, own, tick=tick).gaussians
     noise, scales = _noise(q.mean, draw), q.scales.tolist()
     chosen = "of a scale for each layer"
-    chosen += ", and of their units," * bool(search.units.price)
+    if search.units.price:
+        chosen += ", and of their units,"
     settings = {"prior_scales": list(SCALES), "layer_scales": scales}
     return _Drawn(q.weights(noise), float(q.log_ratio(noise)), chosen, settings)
 
@@ -203,10 +196,8 @@ def _by_layer(search: _Search, start: Tensor, draw: torch.Generator) -> _Drawn:
 def _one_scale(
     search: _Search, centre: Tensor, scales: list[float], draw: torch.Generator
 ) -> _Drawn:
-    search, zero = (
-        replace(search, price=search.price + math.log(len(scales))),
-        torch.zeros_like(centre),
-    )
+    search = replace(search, price=search.price + math.log(len(scales)))
+    zero = torch.zeros_like(centre)
     candidates = [Posterior(centre, scale, zero, zero) for scale in scales]
     if search.steps:
         candidates += [_learn(search, prior) for prior in candidates]

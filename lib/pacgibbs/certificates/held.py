@@ -27,7 +27,9 @@ from pacgibbs.intake.usercode import global_names, is_users, is_users_module, ne
 Name = tuple[str, str]  # the library that owns the value, or "" for the user; and the attribute
 _OF_TORCH = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 # What a library notes of how or where it runs, or what the weights' shapes say already.
-_IDLE = re.compile(r"version|path|jobs|thread|verbos|device|^(in|num)_(features|channels)$")
+_IDLE = re.compile(
+    r"version|path|jobs|thread|verbos|device|estimator_params|^(in|num)_(features|channels)$"
+)
 _MOST_NAMED_KEYS = 32
 
 

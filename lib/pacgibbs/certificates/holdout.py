@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from pacgibbs.arguments import explained
 from pacgibbs.certificates import arithmetic, checks, provenance
 from pacgibbs.certificates.certificate import Certificate
 from pacgibbs.certificates.issuing import INDEPENDENT_EXAMPLES, issue
 from pacgibbs.intake.heads import READINGS
 from pacgibbs.intake.tally import Tally
 from pacgibbs.intake.user_loss import Loss, require_loss
-from pacgibbs.validation import one_confidence, one_of
+from pacgibbs.support.arguments import explained
+from pacgibbs.support.validation import one_confidence, one_of
 
 
 @explained
@@ -60,7 +60,9 @@ def certify_holdout(
     labels = _every_class(scored.tally) if per_class else ()
     parts, share = provenance.parts_of(scored.tally, len(labels)), delta / (1 + len(labels))
     settings: dict[str, Any] = {} if loss else {"errors": parts["errors"]}
-    unseen = "training, tuning or choosing the model" + " or the loss" * bool(loss)
+    unseen = "training, tuning or choosing the model"
+    if loss:
+        unseen += " or the loss"
     return issue(
         scored,
         method="holdout",

@@ -86,7 +86,8 @@ def issue_trained(
     usual["independent_weights"] = options.independent_weights
     settings = usual | {name: True for name, chosen in flags.items() if chosen} | dict(settings)
     parts = min(count.total / count.n, 1), count.n, delta, complexity, settings
-    fixed = ["The loss was fixed without looking at the scored examples."] * bool(options.loss)
+    if options.loss:
+        assumptions = [*assumptions, "The loss was fixed without looking at the scored examples."]
     return issue(
         scored,
         problem=problem,
@@ -95,7 +96,7 @@ def issue_trained(
         delta=delta,
         complexity=complexity,
         settings=settings,
-        assumptions=[*assumptions, *fixed],
+        assumptions=assumptions,
         observed={"unscaled": True} if _is_unscaled(problem) else {},
         **fields,
     )

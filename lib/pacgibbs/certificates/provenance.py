@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from pacgibbs.certificates import arithmetic, checks
-from pacgibbs.holdout_bounds import level_counts
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.labels import Classes
 from pacgibbs.intake.problem import scored_rows
 from pacgibbs.intake.returned import classes_of
 from pacgibbs.intake.tally import Tally
 from pacgibbs.intake.user_loss import Loss
-from pacgibbs.progress import bar
-from pacgibbs.version import VERSION
+from pacgibbs.small_data.holdout_bounds import level_counts
+from pacgibbs.support.progress import bar
+from pacgibbs.support.version import VERSION
 
 
 def provenance_of(scored: checks.Scored, sample: Tensor | None, examples: int) -> dict[str, Any]:

@@ -7,23 +7,23 @@ from typing import Any
 
 from torch import Tensor
 
-from pacgibbs.arguments import explained
-from pacgibbs.bounds import gibbs_budget
+from pacgibbs.bounds import gibbs_budget, gibbs_complexity
 from pacgibbs.certificates import checks
 from pacgibbs.certificates.certificate import Certificate
 from pacgibbs.certificates.issuing import INDEPENDENT_EXAMPLES, issue_trained
 from pacgibbs.certificates.training import default_epochs, steps_of
-from pacgibbs.gibbs import Nu, Setting, nu_of, objective_of
+from pacgibbs.engine.chains import Batch, Chain, sample
+from pacgibbs.engine.objective import Setting, TaskNu, nu_of, objective_of
 from pacgibbs.intake.digest import name_of
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, Problem, prepared
 from pacgibbs.measures import Measure
-from pacgibbs.progress import Forecast, bar
 from pacgibbs.protocols import PROTOCOLS, Protocol
-from pacgibbs.randomness import stream
-from pacgibbs.sampler import Batch, Chain, sample
-from pacgibbs.validation import one_confidence, one_of, positive, whole_number
+from pacgibbs.support.arguments import explained
+from pacgibbs.support.progress import Forecast, bar
+from pacgibbs.support.randomness import stream
+from pacgibbs.support.validation import one_confidence, one_of, positive, whole_number
 
 _APPROXIMATE = (
     "The theorem needs exact draws from the Gibbs distribution and from the prior. These came "
@@ -93,9 +93,7 @@ def certify_gibbs(
     if prior_alpha is not None and not prior_ratio:
         raise ValueError("prior_alpha needs a prior_ratio above 0")
 
-    options = Options(
-        prior_ratio, independent_weights, classes, standardise, single_output, device, progress
-    )
+    options = Options.among(locals())
     examples, generator = gathered(data, independent_examples, progress), stream(seed, "gibbs")
     with prepared(factory, examples, options, generator) as problem:
         setting, own, other = _setting(problem, rules), problem.sample, problem.prior_sample
@@ -157,7 +155,7 @@ def _setting(problem: Problem, protocol: Protocol) -> Setting:
 
 def _sampled(
     setting: Setting,
-    nu: Nu,
+    nu: TaskNu,
     alpha: float,
     prior_alpha: float | None,
     epochs: int,
@@ -168,26 +166,24 @@ def _sampled(
     own, other = setting.sample, setting.prior_sample
     steps = steps_of(epochs + 2, 2 * len(own) + len(other))
     forecast = Forecast(steps, "`epochs` sets the budget.", progress)
-    draw, whole = (
-        partial(_draw, setting, nu, epochs, progress, forecast),
-        partial(_whole, setting, nu),
-    )
+    draw = partial(_draw, setting, nu, epochs, progress, forecast)
+    whole = partial(_whole, setting, nu)
     start, second_start = setting.start("posterior"), setting.initial("second start")
     h = draw(setting.chain("posterior", alpha, f"{seed} posterior"))
     second = draw(setting.chain("posterior", alpha, f"{seed} second", second_start))
-    h_prime, prior_term = setting.initial("uniform draw"), 0.0
+    h_prime, of_prior = setting.initial("uniform draw"), []
     if prior_alpha is not None:
         h_prime = draw(setting.chain("prior", prior_alpha, f"{seed} prior"))
-        prior_term = prior_alpha * (whole(h_prime, other) - whole(h, other))
+        of_prior = [prior_alpha, whole(h, other), whole(h_prime, other)]
     at_h, at_second, at_prime = (whole(each, own) for each in (h, second, h_prime))
     risks = [float(setting.task.all_scores(each)[0].on(own).error.mean()) for each in (h, second)]
     cautions = disagreement(alpha * (at_h - at_second), risks[0], risks[1], len(h))
     cautions += stillness(float((h - start).norm()), float((second_start - start).norm()))
-    return h, alpha * (at_prime - at_h) - prior_term, cautions
+    return h, gibbs_complexity(alpha, at_h, at_prime, *of_prior), cautions
 
 
 def _draw(
-    setting: Setting, nu: Nu, epochs: int, progress: bool, forecast: Forecast, chain: Chain
+    setting: Setting, nu: TaskNu, epochs: int, progress: bool, forecast: Forecast, chain: Chain
 ) -> Tensor:
     evaluate = objective_of(nu, [setting], [chain])
     steps = steps_of(epochs + 2, len(chain.examples))  # with the search
@@ -207,7 +203,7 @@ def _draw(
     return end.weights
 
 
-def _whole(setting: Setting, nu: Nu, h: Tensor, index: Tensor) -> float:
+def _whole(setting: Setting, nu: TaskNu, h: Tensor, index: Tensor) -> float:
     value, (scores, _) = setting.value(nu, h, index), setting.task.all_scores(h)
     if not (math.isfinite(value) and scores.on(index).loss.isfinite().all()):
         raise SamplingError(

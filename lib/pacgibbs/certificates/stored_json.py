@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pacgibbs.files import NewerFormatError
+from pacgibbs.support.files import NewerFormatError
 
 FORMAT = 4
 MOST_BYTES = 2**34  # three billion weights in single precision

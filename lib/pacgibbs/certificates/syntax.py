@@ -101,7 +101,7 @@ def _parsed(source: str) -> tuple[list[Any], list[CodeType]]:
 
 def _is_source_of(node: Any, code: CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        first_line = min(each.lineno for each in (node, *node.decorator_list))
+        first_line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
         return (node.name, first_line) == (code.co_name, code.co_firstlineno)
     if ("<lambda>", node.lineno) != (code.co_name, code.co_firstlineno):
         return False

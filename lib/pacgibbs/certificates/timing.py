@@ -18,7 +18,7 @@ from pacgibbs.annealing.start import WIDEST, Axes, plain_basis
 from pacgibbs.annealing.target import Target
 from pacgibbs.intake.copying import private_copy
 from pacgibbs.intake.problem import Problem
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.support.randomness import seeded, stream
 
 PRIOR_SHARE = 0.3  # of the budget, at most, for the prior's training
 _ROTATING = 0.4  # of the fit's time, at most, for its rotations

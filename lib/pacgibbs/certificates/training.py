@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from pacgibbs.certificates.units import Units
+from pacgibbs.engine.streams import on_device
 from pacgibbs.intake.copying import private_copy, registered
 from pacgibbs.intake.problem import Problem
 from pacgibbs.intake.reads import Reads
-from pacgibbs.progress import Forecast, bar
-from pacgibbs.randomness import on_device, seeded, stream
 from pacgibbs.sampler import BATCH_SIZE
+from pacgibbs.support.progress import Forecast, bar
+from pacgibbs.support.randomness import seeded, stream
 
 
 def default_epochs(count: int, least: int = 10) -> int:

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from pacgibbs.engine.losses import CLASSIFICATION
 from pacgibbs.intake.copying import private_copy
 from pacgibbs.intake.problem import Problem
 from pacgibbs.intake.stand_ins import are_classes
-from pacgibbs.losses import CLASSIFICATION
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.support.randomness import seeded, stream
 
 POWERS = 32  # from 2^−32 to 2^32
 LEAST_EXAMPLES = 5

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pacgibbs.data.formats import CHECKSUMS, DataError, Parts, checksum, read_npz
 from pacgibbs.data.sources import full_set
-from pacgibbs.validation import one_of
+from pacgibbs.support.validation import one_of
 
 DATASETS = tuple(CHECKSUMS)
 SIZES = {"full": 60_000, "sample": 12_000}

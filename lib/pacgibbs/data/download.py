@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pacgibbs.data.formats import CHECKSUMS, PARTS, DataError, Parts, checksum, file_name, read_idx
-from pacgibbs.files import write_atomically
+from pacgibbs.support.files import write_atomically
 
 TIMEOUT_SECONDS = 20.0
 _FURTHER_MIRRORS = {

@@ -21,7 +21,7 @@ from pacgibbs.data.formats import (
     read_idx,
     read_npz,
 )
-from pacgibbs.files import cache_folder
+from pacgibbs.support.files import cache_folder
 
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 _IDX_NAME = re.compile(r"(train|t10k)[-._](images|labels)[-._]idx[13][-._]ubyte(\.gz)?")

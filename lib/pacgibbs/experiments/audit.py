@@ -21,14 +21,15 @@ from pacgibbs.certificates.holdout import certify_holdout
 from pacgibbs.certificates.sgld import SamplingError, certify_gibbs
 from pacgibbs.certificates.training import fit
 from pacgibbs.data import Data, load
+from pacgibbs.engine.neural import predictor_from
 from pacgibbs.experiments import features
 from pacgibbs.experiments.audit_runs import PREPARATIONS, USUAL_DESIGN, Design, Preparation
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, prepared
-from pacgibbs.predictor import neural_measure, predictor_from
-from pacgibbs.randomness import stream
+from pacgibbs.predictor import neural_measure
 from pacgibbs.sampler import BATCH_SIZE
+from pacgibbs.support.randomness import stream
 
 
 class BatchNormCnn(nn.Module):

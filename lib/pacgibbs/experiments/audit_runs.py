@@ -1,13 +1,13 @@
 """The runs that ask what a Gibbs bound is worth."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from pacgibbs.campaign.run import Arrays, Outcome, Run
-from pacgibbs.experiments.runs import DataRun, ImageRun, PredictorRun, SgdRun
-from pacgibbs.validation import one_of
+from pacgibbs.experiments.runs import DataRun, PredictorRun
+from pacgibbs.support.validation import one_of
 
 if TYPE_CHECKING:
     import torch
@@ -109,6 +109,10 @@ class CertificateRun(DataRun):
         ]
 
     @property
+    def labels(self) -> dict[str, Any]:
+        return super().labels | ({"network": "prepared_scattering"} if self.preparation else {})
+
+    @property
     def is_rough(self) -> bool:
         return self.network == "paper" and self.certifier != "gibbs"
 
@@ -125,54 +129,8 @@ class CertificateRun(DataRun):
         return 1000 + steps * chains * (1 if self.network == "paper" else 5)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ProbeRun(ImageRun):
-    """A NEURAL^D chain from h_SGD at α = m, with a fixed step size and no search.
-
-    `stand_in` is the trained predictor on "raw" or "normalised" weights, or that predictor with
-    "untrained" layers, or a "constant". The chain is measured after each of `lengths` steps.
-    """
-
-    kind = "probe"
-    measured = ("sample_errors", "test_errors", "complexities", "distances")
-    sgd: SgdRun
-    predictor: PredictorRun
-    stand_in: str
-    step_size: float
-    lengths: tuple[int, ...]
-
-    @classmethod
-    def execute(
-        cls, runs: Sequence[Any], inputs: Mapping[Run, Arrays], device: "torch.device"
-    ) -> list[Outcome]:
-        from pacgibbs.experiments.audit_probes import Probe, run_probes
-
-        probes = [
-            Probe((run.data.name, run.sgd.seed), run.key, inputs[run.sgd]["weights"], run.step_size)
-            for run in runs
-        ]
-        first = runs[0]
-        predictor = inputs[first.predictor], first.predictor.key
-        return run_probes(probes, *predictor, first.stand_in, first.lengths, first.task(device))
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        one_of("stand_in", self.stand_in, ("raw", "normalised", "untrained", "constant"))
-
-    @property
-    def labels(self) -> dict[str, Any]:
-        return super().labels | {"seed": self.sgd.seed}
-
-    @property
-    def needs(self) -> tuple[Run, ...]:
-        return self.sgd, self.predictor
-
-    @property
-    def family(self) -> Hashable:
-        return (self.predictor, self.stand_in, self.lengths)
-
-    @property
-    def cost(self) -> float:
-        width = 0 if self.stand_in == "constant" else self.predictor.width
-        scoring = len(self.lengths) * self.data.examples / 160
-        return scoring + self.lengths[-1] * (0.1 + width / 3000)
+# Chosen by trials with a sixth seed, which notebook 18 shows. The second number sets the length.
+PREPARED = {
+    "mnist": (Preparation(upright=0.5), 4.5),
+    "fashion-mnist": (Preparation(tone="square root", mirrored=True), 1.5),
+}

@@ -1,64 +1,63 @@
 """Carrying out the paper's SGLD and SGD runs."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from pacgibbs import measure_names, measures
-from pacgibbs.campaign.run import Arrays, Outcome
-from pacgibbs.gibbs import Nu, Setting, nu_of, objective_of, risks, summary
-from pacgibbs.measures import Measure
-from pacgibbs.predictor import Predictor, neural_measure, predictor_from, side_by_side
-from pacgibbs.protocols import Protocol
-from pacgibbs.randomness import stream
-from pacgibbs.sampler import Batch, Chain, Draw, Objective, sample
-from pacgibbs.task import Task, roughened
+from pacgibbs import measures
+from pacgibbs.campaign.run import Arrays, Outcome, Run
+from pacgibbs.engine import traits
+from pacgibbs.engine.chains import Batch, Chain, Draw, Objective, sample
+from pacgibbs.engine.neural import predictor_from, side_by_side
+from pacgibbs.engine.objective import (
+    Setting,
+    TaskNu,
+    nu_of,
+    objective_of,
+    risk_objective,
+    risks,
+    summary,
+)
+from pacgibbs.engine.task import Task, roughened
+from pacgibbs.gibbs import anchor_and_start
+from pacgibbs.predictor import Predictor, neural_measure
+from pacgibbs.protocols import PROTOCOLS
+from pacgibbs.support.randomness import stream
 
-Streams = tuple[str, int]  # a data set's name and a seed, which name all that its runs share
 _TRIALS = 3  # step sizes at once, for chains whose cost is in reading a predictor
 
 
-@dataclass(frozen=True)
-class Member:
-    """What may differ between the chains of one batch."""
-
-    streams: Streams
-    key: str
-    m: int
-    role: str
-    alpha: float
-    beta: float | None
-    variant: str | None
-    measure: str | Measure | Arrays  # a name, a function, or a predictor
-    h_sgd: NDArray[Any] | None
-
-
 def run_chains(
-    members: Sequence[Member], task: Task, protocol: Protocol, epochs: int, rough: bool
+    runs: Sequence[Any], inputs: Mapping[Run, Arrays], device: torch.device
 ) -> list[Outcome]:
-    """Sample one family of chains together. Their weights come back too, but are not kept.
+    """Sample one family of chains together. Their weights come back too, but are not kept."""
+    first, task, protocol = runs[0], runs[0].task(device), PROTOCOLS[runs[0].protocol]
+    needed = dict.fromkeys(run.predictor for run in runs if run.predictor)
+    predictors = {each: predictor_from(inputs[each], device) for each in needed}
+    settings, nus, chains = [], [], []
+    for run in runs:
+        setting = _setting(run, run.m, task)
+        nu, start = _nu(run, predictors), None
+        if run.variant:
+            h_sgd = torch.from_numpy(inputs[run.sgd]["weights"]).to(device)
+            f, reference = partial(setting.value, nu), setting.initial("reference")
+            anchor, start = anchor_and_start(f, run.variant, h_sgd, reference, protocol)
+            nu, start = replace(nu, anchor=anchor), h_sgd if run.measure == "gap" else start
+        settings.append(setting)
+        nus.append(nu)
+        chains.append(setting.chain(run.role, run.description["alpha"], run.key, start))
 
-    With `rough`, their gradients may be rounded. What is measured at their ends never is.
-    """
-    first, given = members[0], {id(each.measure): each.measure for each in members}
-    predictors = {
-        key: predictor_from(m, task.device) for key, m in given.items() if isinstance(m, dict)
-    }
-    fs = [_measure(predictors.get(id(each.measure), each.measure), protocol) for each in members]
-    settings = [_setting(each.streams, each.m, task, protocol) for each in members]
-    nus, chains = zip(*map(_set_up, fs, members, settings), strict=True)
-    nu = _batched(nus, chains[0].start)
+    together = _batched(nus, chains[0].start)
     if len(predictors) > 1:
-        owners = [list(predictors).index(id(each.measure)) for each in members]
-        objective = _of_many_predictors(list(predictors.values()), owners, nu)
+        owners = [list(predictors).index(run.predictor) for run in runs]
+        objective = _of_many_predictors(list(predictors.values()), owners, together)
     else:
-        objective = objective_of(nu, settings, chains, rough)
+        objective = objective_of(together, settings, chains, all(run.is_rough for run in runs))
     if first.variant and first.measure == "gap":  # the paper's ideal case bounds h_SGD itself
         ends = [Draw(chain.start) for chain in chains]
     else:
@@ -66,28 +65,28 @@ def run_chains(
             objective,
             chains,
             protocol.schedule_4_4 if first.variant else protocol.schedule,
-            epochs,
-            reads_data=nu.traits.reads_data or first.beta is not None,
+            first.epochs,
+            reads_data=first.reads_data,
             trials_at_once=_TRIALS if predictors else 1,
         )
-    return list(map(_outcome, members, settings, nus, chains, ends))
+    return list(map(_outcome, runs, settings, nus, chains, ends))
 
 
-def run_sgd(
-    members: Sequence[tuple[Streams, str, int]], most: int, task: Task, protocol: Protocol
-) -> list[Outcome]:
-    """Train each for a random number of epochs. All go on together, and each keeps its own last.
-
-    A member gives its streams, the name of the one that shuffles, and its least number of epochs.
-    """
+def run_sgd(runs: Sequence[Any], device: torch.device) -> list[Outcome]:
+    """Train each for a random number of epochs. All go on together, and each keeps its own last."""
+    task, schedule = runs[0].task(device), PROTOCOLS[runs[0].protocol].schedule
     chains, lengths, outcomes = [], [], []
-    for streams, batches, least in members:
-        drawn = torch.randint(1, most + 1, (), generator=stream(*streams, "sgd epochs"))
-        start = _setting(streams, len(task.train.labels), task, protocol).start("sgd")
-        chains.append(Chain(start, math.inf, task.train.every, batches))
-        lengths.append(max(int(drawn), least))
-    objective = risk_objective(roughened(task))
-    draws = sample(objective, chains, protocol.schedule, max(lengths), snapshots=lengths)
+    for run in runs:
+        generator = stream(run.data.name, run.seed, "sgd epochs")
+        drawn = torch.randint(1, run.most_epochs + 1, (), generator=generator)
+        lengths.append(max(int(drawn), run.least_epochs or 1))
+        # The shuffles are those of the run with no least, so a second pass is all that differs.
+        shuffles = replace(run, least_epochs=None).key
+        start = _setting(run, run.data.examples, task).start("sgd")
+        chains.append(Chain(start, math.inf, task.train.every, shuffles))
+    draws = sample(
+        risk_objective(roughened(task)), chains, schedule, max(lengths), snapshots={*lengths}
+    )
     for draw, epochs in zip(draws, lengths, strict=True):
         if epochs in draw.snapshots:
             draw = replace(draw, weights=draw.snapshots[epochs], diverged_in=None)
@@ -98,22 +97,21 @@ def run_sgd(
     return outcomes
 
 
-def risk_objective(task: Task) -> Objective:
-    return lambda weights, batch: task.loss(weights, batch.examples)
-
-
-def _measure(given: Any, protocol: Protocol) -> Nu:
-    if not isinstance(given, Predictor):
-        return nu_of(given, None, protocol, has_test_set=True)
-    measure = neural_measure(given, protocol.normalises_predictor_input)
-    return Nu(measure, measure_names.NEURAL, protocol)
+def _nu(run: Any, predictors: Mapping[Run, Predictor]) -> TaskNu:
+    protocol = PROTOCOLS[run.protocol]
+    if not run.predictor:
+        given = run.custom.function if run.custom else run.measure
+        return nu_of(given, run.beta, protocol, has_test_set=True)
+    measure = neural_measure(predictors[run.predictor], protocol.normalises_predictor_input)
+    return TaskNu(measure, run.beta, traits=traits.NEURAL, protocol=protocol)
 
 
 def _of_many_predictors(
-    predictors: Sequence[Predictor], owners: Sequence[int], nu: Nu
+    predictors: Sequence[Predictor], owners: Sequence[int], nu: TaskNu
 ) -> Objective:
     """|f − anchor|, where chain i has predictor `owners[i]`. A chain has a seat a trial."""
-    predict = side_by_side(predictors, nu.protocol.normalises_predictor_input)
+    normalise = nu.protocol.normalises_predictor_input
+    predict = partial(side_by_side(predictors).predict, normalise=normalise)
     anchors, most = torch.as_tensor(nu.anchor), max(map(owners.count, owners))
     places = [owner * most + owners[:i].count(owner) for i, owner in enumerate(owners)]
     first_seats = _TRIALS * torch.tensor(places, device=anchors.device)
@@ -132,28 +130,15 @@ def _of_many_predictors(
     return objective
 
 
-def _setting(streams: Streams, m: int, task: Task, protocol: Protocol) -> Setting:
-    order = torch.randperm(len(task.train.labels), generator=stream(*streams, "split"))
+def _setting(run: Any, m: int, task: Task) -> Setting:
+    """A data set's name and a seed name all that their runs share."""
+    order = torch.randperm(run.data.examples, generator=stream(run.data.name, run.seed, "split"))
     order = order.to(task.device)
-    initial = cache(lambda name: task.model.initial(stream(*streams, name)))
-    return Setting(task, protocol, order[:m], order[m:], initial)
+    initial = cache(lambda name: task.model.initial(stream(run.data.name, run.seed, name)))
+    return Setting(task, PROTOCOLS[run.protocol], order[:m], order[m:], initial)
 
 
-def _set_up(f: Nu, member: Member, setting: Setting) -> tuple[Nu, Chain]:
-    """Section 4.4's variants hold f to its value at h_SGD or at the reference, and start there."""
-    nu, start = replace(f, beta=member.beta), None
-    if member.h_sgd is not None:
-        start = torch.from_numpy(member.h_sgd).to(setting.task.device)
-        if member.variant == "plain" and not setting.protocol.anchors_plain:
-            nu = replace(f, anchor=0.0)  # no measure is negative, so |f − 0| is f
-        else:
-            centre = start if member.variant == "D" else setting.initial("reference")
-            nu = replace(f, anchor=setting.value(f, centre))
-            start = start if member.measure == "gap" else centre
-    return nu, setting.chain(member.role, member.alpha, member.key, start)
-
-
-def _batched(nus: Sequence[Nu], like: Tensor) -> Nu:
+def _batched(nus: Sequence[TaskNu], like: Tensor) -> TaskNu:
     """One ν for a batch. A measure of one network runs alone."""
     if not nus[0].traits.batched:
         return nus[0]
@@ -162,10 +147,10 @@ def _batched(nus: Sequence[Nu], like: Tensor) -> Nu:
     return replace(nus[0], **given)  # type: ignore[arg-type]
 
 
-def _outcome(member: Member, setting: Setting, nu: Nu, chain: Chain, end: Draw) -> Outcome:
+def _outcome(run: Any, setting: Setting, nu: TaskNu, chain: Chain, end: Draw) -> Outcome:
     values = {}
     if not end.diverged_in:
-        values = setting.measured(nu, end.weights, chain.start, member.role)
+        values = setting.measured(nu, end.weights, chain.start, run.role)
         for name, norm in measures.norms(setting.protocol).items():
             values[name] = setting.value(norm, end.weights)
         values["largest_weight"] = float(end.weights.abs().max())

@@ -13,10 +13,11 @@ from filelock import FileLock
 from matplotlib.figure import Figure
 from scipy.special import stdtrit
 
+from pacgibbs.experiments.plots import GREY, close
+from pacgibbs.experiments.reading import latex_table
 from pacgibbs.experiments.study import VARIATIONS, Study, stem
 from pacgibbs.experiments.tables import delta_of
-from pacgibbs.files import write_atomically
-from pacgibbs.plots import GREY, close
+from pacgibbs.support.files import write_atomically
 
 _INTRODUCTION = """# Figures
 
@@ -26,8 +27,12 @@ ones follow Foong et al. (2021). Values marked as published are theirs; all othe
 code. A Gibbs bound on a network rests on approximate SGLD draws, so it is an estimate of what the
 theorem would give and not a guarantee.
 
-A claim holds, does not hold, or is not tested at this scale. A difference is given with one
-standard error, and gets a verdict only if a one-sided t-test at 2.5% tells it from noise.
+A difference is given with one standard error. Its claim holds, or does not hold, if a one-sided
+t-test at 2.5% tells it from noise, and is "within noise" otherwise. A claim whose runs are missing,
+or are smaller than the paper's, is not tested at this scale.
+
+The authors' code and their text differ in places. The figures follow the code, which made the
+published ones. A second copy of a figure, under the described protocol, follows the text.
 """
 _NO_RUNS = "This figure is computed in its notebook, and rests on no recorded runs."
 
@@ -40,7 +45,8 @@ class Claim:
     published: str
     template: str  # receives `values`
     values: Sequence[float]
-    holds: bool | None  # None if these runs cannot tell
+    holds: bool | None  # None if the difference is within noise
+    tested: bool = True  # False if the runs are too small to tell
 
     @classmethod
     def positive(
@@ -59,8 +65,9 @@ class Claim:
     def row(self) -> str:
         missing = any(math.isnan(value) for value in self.values)
         ours = "runs missing" if missing else self.template.format(*self.values)
-        verdict = "holds" if self.holds else "does not hold"
-        verdict = "not tested at this scale" if missing or self.holds is None else verdict
+        verdict = {True: "holds", False: "does not hold", None: "within noise"}[self.holds]
+        if missing or not self.tested:
+            verdict = "not tested at this scale"
         return f"| {self.text} | {self.published} | {ours} | {verdict} |"
 
 
@@ -71,11 +78,13 @@ class Entry:
     coverage: str
     claims: Sequence[Claim]
     figure: Figure
+    name: str  # of its files
+    values: pd.DataFrame  # as in its CSV
 
     def _ipython_display_(self) -> None:
         """The figure comes first. Left to itself, it would follow the cell's result."""
         display = importlib.import_module("IPython.display").display
-        display(self.figure)
+        display(self.figure, metadata={"pacgibbs_figure": self.name})
         close(self.figure)
         display({"text/markdown": repr(self), "text/plain": repr(self)}, raw=True)
 
@@ -104,8 +113,8 @@ def present(
     """
     numbered = isinstance(identifier, int)
     if runs is not None and study.profile in ("quick", "smoke"):
-        claims = [replace(claim, holds=None) for claim in claims]
-    entry = Entry(_NO_RUNS if runs is None else _coverage(study, runs, numbered), claims, figure)
+        claims = [replace(claim, tested=False) for claim in claims]
+    coverage = _NO_RUNS if runs is None else _coverage(study, runs, numbered)
     note = footnote or ("" if runs is None else _footnote(study, runs, values))
     stated = (delta_of(each) for each in (values, runs) if each is not None)
     if (delta := next(filter(None, stated), study.delta)) is not None:
@@ -113,12 +122,15 @@ def present(
         values = values.drop(columns="delta", errors="ignore").assign(delta=f"{delta:g}")
         if study.delta not in (None, delta):  # only some cells were run again
             study = replace(study, delta=delta, _changes={**study.changes, "delta": delta})
+    if delta not in (None, 0.05) and numbered and identifier not in (3, 5, 6):
+        note += "\nThe published marks are for δ = 0.05."
     if note:
         figure.supxlabel(note.strip(), size=6.5, color=GREY)
     suffix, variable = _variant(study, runs)
+    name = stem(identifier) + suffix
+    entry = Entry(coverage, claims, figure, name, values)
     if not study.output or (suffix == "_paper" and runs is not None and _none_finished(runs)):
         return entry
-    name = stem(identifier) + suffix
     folder = _folder(study, name, recorded=runs is not None)
     variable += "".join(
         f" {key.upper()}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
@@ -127,6 +139,8 @@ def present(
     )
     table = values.to_csv(index=False, float_format="%.6f", lineterminator="\n")
     write_atomically(folder / f"{name}.csv", table)
+    if numbered and "bound_mean" in values:
+        write_atomically(folder / f"{name}.tex", latex_table(values, note))
     # With no date in them, the files change only when the figure does.
     for extension, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
         buffer = io.BytesIO()
@@ -134,9 +148,12 @@ def present(
         write_atomically(folder / f"{name}.{extension}", buffer.getvalue())
         figure.set_layout_engine("none")  # laying it out again would cost as much as drawing it
     heading = f"Figure {identifier}: {title}" if numbered else title
+    source = f"`notebooks/{notebook}.ipynb`"
+    if study.profile in ("paper", "reduced") and not study.changes:
+        source = f"[{source}](../notebooks/{notebook}.ipynb)"
     section = (
         f"## {heading}\n\n![{heading}]({name}.png)\n\n"
-        f"[PDF]({name}.pdf), [CSV]({name}.csv). Notebook: `notebooks/{notebook}.ipynb`. "
+        f"[PDF]({name}.pdf), [CSV]({name}.csv). Notebook: {source}. "
         f"Command: `make figure-{identifier} PROFILE={study.profile}{variable}`.\n\n{entry}\n"
     )
     with FileLock(folder / ".README.lock"):  # notebooks may draw side by side
@@ -200,7 +217,8 @@ def _coverage(study: Study, runs: pd.DataFrame, numbered: bool) -> str:
     grid = "the paper's grid" if whole else f"its `{study.profile}` grid"
     text = f"Coverage: {finished:,} of the {len(runs):,} runs in {grid}; {diverged} diverged."
     if size := _zoo_size(runs):
-        text += f" The predictors learned from {size} trainings, and the paper's from 5,000."
+        theirs = "as the paper's did" if size == "5,000" else "and the paper's from 5,000"
+        text += f" The predictors learned from {size} trainings, {theirs}."
     return text
 
 

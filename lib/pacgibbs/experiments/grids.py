@@ -6,11 +6,11 @@ from itertools import product
 from typing import Any
 
 from pacgibbs.data import Data
-from pacgibbs.experiments.audit_runs import CertificateRun
+from pacgibbs.experiments.audit_runs import PREPARED, CertificateRun
 from pacgibbs.experiments.profiles import Profile
-from pacgibbs.experiments.rival_runs import MeasuresRun, RivalsRun
+from pacgibbs.experiments.rivals import RivalsRun
 from pacgibbs.experiments.runs import ChainRun, PredictorRun, SgdRun
-from pacgibbs.intake.digest import custom_measure
+from pacgibbs.intake.digest import CustomMeasure, custom_measure
 
 
 def chains(
@@ -21,7 +21,7 @@ def chains(
     `settings` are ChainRun's, except that `measure` may also be a function of your own.
     """
     if callable(settings.get("measure")):
-        settings |= {"measure": "custom", "custom": custom_measure(settings["measure"])}
+        settings["measure"] = custom_measure(settings["measure"])
     return [
         _chain(profile, protocol, data, seed, index, **settings)
         for seed, data, index in product(profile.seeds, profile.data, alpha_indices)
@@ -101,17 +101,11 @@ def pretrained(profile: Profile) -> list[RivalsRun]:
     ]
 
 
-def rankings(profile: Profile, protocol: str) -> list[MeasuresRun]:
-    """With the first setting of the whole zoo."""
-    whole = replace(profile, zoo_sizes=profile.zoo_sizes[-1:])
-    return [
-        MeasuresRun(data=data, predictor=first_predictor(whole, protocol, data))
-        for data in profile.data
-    ]
-
-
 def variants(
-    profile: Profile, protocol: str, measure: str | PredictorRun, least_epochs: int | None = None
+    profile: Profile,
+    protocol: str,
+    measure: str | CustomMeasure | PredictorRun,
+    least_epochs: int | None = None,
 ) -> list[ChainRun]:
     """Section 4.4's plain and D chains at α = m, for a named measure or a predictor.
 
@@ -139,6 +133,8 @@ def variants(
 def _chain(
     profile: Profile, protocol: str, data: Data, seed: int, index: float, **settings: Any
 ) -> ChainRun:
+    if isinstance(settings.get("measure"), CustomMeasure):
+        settings |= {"measure": "custom", "custom": settings["measure"]}
     run = ChainRun(
         data=data, protocol=protocol, seed=seed, epochs=profile.epochs, alpha=1, **settings
     )
@@ -192,3 +188,14 @@ def with_no_prior_data(
         )
         for seed, data in product(seeds or profile.audit_seeds, profile.data)
     ]
+
+
+def with_prepared_images(profile: Profile) -> list[CertificateRun]:
+    """Annealed certificates for the scattering features, after each data set's own fixed step."""
+    runs = []
+    for data in profile.data:
+        preparation, length = PREPARED[data.name]
+        settings: dict[str, Any] = {"network": "scattering", "preparation": preparation}
+        own = replace(profile, data=(data,))
+        runs += with_no_prior_data(own, length, seeds=profile.seeds, **settings)
+    return runs

@@ -4,9 +4,9 @@ import warnings
 
 import torch
 
-from pacgibbs.backends import Backend, SlowPathWarning, choose_backend, rough_backend
 from pacgibbs.data import Data
-from pacgibbs.task import Task, load_task
+from pacgibbs.engine.backends import Backend, SlowPathWarning, choose_backend, rough_backend
+from pacgibbs.engine.task import Task, load_task
 
 _loaded: dict[tuple[Data, Backend], Task] = {}
 

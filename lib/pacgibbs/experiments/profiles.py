@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from pacgibbs.data import DATASETS, Data
+from pacgibbs.engine.traits import NORMS
 from pacgibbs.experiments.small_data_runs import SCALES, SmallDataScale
-from pacgibbs.measure_names import NORMS
 
 
 @dataclass(frozen=True)

@@ -1,89 +1,117 @@
-"""Judging measures and predictors of the gap on the zoo's held-out trainings."""
+"""Judging predictors of the gap on the zoo's held-out trainings."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
+import pandas as pd
 
-from pacgibbs import measures, network
-from pacgibbs.campaign.run import Arrays, Outcome
-from pacgibbs.experiments.neural import start_and_order, training_size
-from pacgibbs.measure_names import BUILT_IN
-from pacgibbs.predictor import predictor_from
-from pacgibbs.protocols import Protocol
-from pacgibbs.task import Task
+from pacgibbs.campaign.run import Arrays, Outcome, Run
+from pacgibbs.engine.rivals import by_size, linear_rival
+from pacgibbs.experiments.runs import DataRun, PredictorRun, ZooRun
 
-Rival = Callable[[np.ndarray], Any]  # weights [snapshots, parameters] → predicted gaps
-# These two take derivatives on every example that they read, so they read at most this many.
-_DIFFERENTIATING, _MOST_DIFFERENTIATED = ("gradient_norm", "fisher_rao"), 600
+if TYPE_CHECKING:
+    import torch
+
+Rival = Callable[[Any], Any]  # weights [snapshots, parameters] → predicted gaps
 
 
-def layer_statistics(weights: np.ndarray, layer_sizes: Sequence[int]) -> np.ndarray:
-    """Each layer's mean, deviation, least, quartiles and greatest; and a constant."""
-    layers = np.split(weights, np.cumsum(layer_sizes)[:-1], axis=1)
-    columns = [[w.mean(1), w.std(1), *np.percentile(w, [0, 25, 50, 75, 100], 1)] for w in layers]
-    return np.column_stack([*np.concatenate(columns), np.ones(len(weights))])
+@dataclass(frozen=True, kw_only=True)
+class OnHeldOut(DataRun):
+    """A run that reads a predictor, its zoo, and the trainings that were kept from it."""
+
+    predictor: PredictorRun
+
+    @property
+    def needs(self) -> tuple[Run, ...]:
+        return self.predictor, *self.predictor.needs
+
+    @property
+    def suits_gpu(self) -> bool:
+        return False
+
+    @property
+    def turn(self) -> int:
+        return self.predictor.turn
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        own = {name: getattr(self.predictor, name) for name in ("protocol", "zoo_size", "lr")}
+        return super().labels | own | {"stopping": self.predictor.stopping or "sound"}
+
+    def trainings(self, inputs: Mapping[Run, Arrays], held_out: bool) -> dict[ZooRun, Arrays]:
+        """One side of the zoo, without the trainings that diverged."""
+        side = (run for run in self.predictor.needs if run.held_out == held_out)
+        return {run: inputs[run] for run in side if len(inputs[run]["gaps"])}
+
+    def neural(self, inputs: Mapping[Run, Arrays]) -> Rival:
+        import torch
+
+        from pacgibbs.engine.neural import predictor_from
+
+        learned = predictor_from(inputs[self.predictor])
+        return lambda weights: learned.predict(torch.from_numpy(weights)).numpy()
+
+    def simple_rivals(self, inputs: Mapping[Run, Arrays]) -> dict[str, Rival]:
+        from pacgibbs.network import LAYER_SIZES
+
+        seen = self.trainings(inputs, False).values()
+        gaps = np.concatenate([each["gaps"] for each in seen])
+        median, linear = (
+            np.median(gaps),
+            linear_rival([t["weights"] for t in seen], gaps, LAYER_SIZES),
+        )
+        return {"constant": lambda weights: median, "linear": linear}
 
 
-def linear_rival(zoo: Sequence[Arrays], layer_sizes: Sequence[int]) -> Rival:
-    """The least-squares prediction of the gap from `layer_statistics`."""
-    x = np.concatenate([layer_statistics(training["weights"], layer_sizes) for training in zoo])
-    slopes = np.linalg.lstsq(x, np.concatenate([training["gaps"] for training in zoo]))[0]
-    return lambda weights: (layer_statistics(weights, layer_sizes) @ slopes).clip(0, 1)
+@dataclass(frozen=True, kw_only=True)
+class RivalsRun(OnHeldOut):
+    """The mean error of NEURAL, a constant and a linear model on each held-out training."""
+
+    kind = "rivals"
+    measured = ("neural", "constant", "linear")
+
+    @classmethod
+    def execute(
+        cls, runs: Sequence[Any], inputs: Mapping[Run, Arrays], device: "torch.device"
+    ) -> list[Outcome]:
+        new = runs[0].trainings(inputs, True).values()
+
+        def errors(rival: Rival) -> list[float]:
+            return [abs(rival(each["weights"]) - each["gaps"]).mean() for each in new]
+
+        simple = {name: errors(rival) for name, rival in runs[0].simple_rivals(inputs).items()}
+        return [Outcome({"neural": errors(run.neural(inputs))} | simple) for run in runs]
+
+    @property
+    def family(self) -> Any:
+        """All that read one zoo, to which the linear model is then fitted once."""
+        return self.predictor.wide_family
+
+    @property
+    def least_batch(self) -> int:
+        return 8
 
 
-def _simple_rivals(seen: Sequence[Arrays]) -> dict[str, Rival]:
-    median = np.median(np.concatenate([training["gaps"] for training in seen]))
-    return {"constant": lambda weights: median, "linear": linear_rival(seen, network.LAYER_SIZES)}
+def size_rivals(trainings: pd.DataFrame) -> pd.DataFrame:
+    """From the table of a predictor's `needs`: each held-out snapshot, with two guesses of its gap.
+
+    These rivals read no weights, so the records are enough.
+    """
+    done = trainings[trainings.status == "done"]
+    done = done.assign(training=done.groupby("held_out").cumcount())
+    lists = ["snapshot_epochs", "train_errors", "validation_errors"]
+    rows = done.explode(lists).astype(dict.fromkeys(lists, float))
+    rows["gap"] = (rows.validation_errors - rows.train_errors).abs()
+    rows["examples"] *= 1 - rows.validation_ratio
+    seen, new = rows[~rows.held_out], rows[rows.held_out]
+    known = (seen[name].to_numpy() for name in ("examples", "train_errors", "gap"))
+    guesses = by_size(*known, new.examples.to_numpy(), new.train_errors.to_numpy())  # type: ignore[call-arg]
+    return new[["training", "snapshot_epochs", "gap"]].assign(**guesses)
 
 
-def _neural(predictor: Arrays) -> dict[str, Rival]:
-    learned = predictor_from(predictor)
-    return {"neural": lambda weights: learned.predict(torch.from_numpy(weights)).numpy()}
-
-
-def held_out_errors(
-    predictors: Sequence[Arrays], seen: Sequence[Arrays], new: Sequence[Arrays]
-) -> list[Outcome]:
-    def errors(rivals: Mapping[str, Rival]) -> dict[str, list[float]]:
-        return {
-            name: [abs(rival(each["weights"]) - each["gaps"]).mean() for each in new]
-            for name, rival in rivals.items()
-        }
-
-    simple = errors(_simple_rivals(seen))
-    return [Outcome(errors(_neural(each)) | simple) for each in predictors]
-
-
-def held_out_measures(
-    predictor: Arrays,
-    seen: Sequence[Arrays],
-    new: Mapping[tuple[str, float], Arrays],
-    task: Task,
-    protocol: Protocol,
-) -> Outcome:
-    """Every measure at every trained snapshot. `new` goes by key and validation ratio."""
-    rivals, rows = _neural(predictor) | _simple_rivals(seen), []
-    for number, ((key, ratio), arrays) in enumerate(new.items()):
-        start, order = start_and_order(key, task)
-        sample = order[: training_size(ratio, len(order))]
-        trained = slice(int(protocol.keeps_initial_snapshot), None)
-        for weights, gap in zip(arrays["weights"][trained], arrays["gaps"][trained], strict=True):
-            row = {"training": number, "size": len(sample), "true_gap": gap}
-            row |= {name: rivals[name](weights[None])[0] for name in ("neural", "linear")}
-            snapshot = torch.from_numpy(weights).to(task.device)
-            rows.append(row | _built_in(snapshot, start, sample, task, protocol))
-    return Outcome({name: [float(f"{row[name]:.6g}") for row in rows] for name in rows[0]})
-
-
-def _built_in(
-    weights: torch.Tensor, start: torch.Tensor, sample: torch.Tensor, task: Task, protocol: Protocol
-) -> dict[str, float]:
-    scores, found = task.scores(weights, task.train, sample), {}
-    for name in BUILT_IN:
-        read = torch.arange(len(sample), device=task.device)
-        read = read[:_MOST_DIFFERENTIATED] if name in _DIFFERENTIATING else read
-        measure = measures.named(name, protocol)
-        found[name] = task.whole(measure, weights, start, sample[read], protocol, scores.on(read))
-    return found
+def errors_by_training(guesses: pd.DataFrame) -> pd.DataFrame:
+    """The mean absolute error of each of `size_rivals` on each held-out training."""
+    misses = guesses[["size", "size_and_error"]].sub(guesses.gap, axis=0).abs()
+    return misses.groupby(guesses.training).mean()

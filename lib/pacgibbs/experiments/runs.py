@@ -7,23 +7,18 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from pacgibbs.campaign.run import GPU_COST, Arrays, Outcome, Run
-from pacgibbs.data import DATASETS, RECEIVED, Data, raw
+from pacgibbs.data import RECEIVED, Data, raw
+from pacgibbs.engine.traits import BUILT_IN, NEURAL, NORMS, Traits
 from pacgibbs.intake.digest import CustomMeasure
-from pacgibbs.measure_names import BUILT_IN, NEURAL, NORMS, Traits
-from pacgibbs.protocols import PROTOCOLS
-from pacgibbs.validation import one_of
+from pacgibbs.protocols import PROTOCOLS, ZOO_SHARES, zoo_order
+from pacgibbs.support.validation import one_of
 
 if TYPE_CHECKING:  # torch loads only when a run is carried out, so that planning is quick
     import torch
 
-    from pacgibbs.task import Task
+    from pacgibbs.engine.task import Task
 
 _TRAITS = BUILT_IN | {"neural": NEURAL, "custom": Traits()}
-
-# How many trainings Appendix D.3.1 runs at each share of validation data.
-ZOO_SHARES = {0.99: 1000, 0.97: 1000, 0.95: 1000, 0.93: 1000, 0.9: 120} | dict.fromkeys(
-    (0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1), 110
-)
 
 
 @dataclass(frozen=True)
@@ -56,13 +51,13 @@ class DataRun(Run):
 
     @classmethod
     def prepare(cls, device: "torch.device") -> None:
-        from pacgibbs.backends import choose_backend, rough_backend
+        from pacgibbs.engine.backends import choose_backend, rough_backend
 
         rough_backend(choose_backend(device.type))
 
     @classmethod
     def room(cls, device: "torch.device") -> int:
-        from pacgibbs.backends import largest_batch
+        from pacgibbs.engine.backends import largest_batch
         from pacgibbs.experiments.loaded_task import backend_on
 
         return largest_batch(backend_on(device))
@@ -99,11 +94,6 @@ class DataRun(Run):
             "examples": self.data.examples,
         }
 
-    @property
-    def rank(self) -> int:
-        """One data set at a time, so that its zoo is used before the next is begun."""
-        return DATASETS.index(self.data.name)
-
 
 @dataclass(frozen=True, kw_only=True)
 class ImageRun(DataRun):
@@ -134,13 +124,7 @@ class SgdRun(ImageRun):
     ) -> list[Outcome]:
         from pacgibbs.experiments.chains import run_sgd
 
-        # The shuffles are those of the run with no least, so a second pass is all that differs.
-        members = [
-            ((run.data.name, run.seed), replace(run, least_epochs=None).key, run.least_epochs or 1)
-            for run in runs
-        ]
-        first = runs[0]
-        return run_sgd(members, first.most_epochs, first.task(device), PROTOCOLS[first.protocol])
+        return run_sgd(runs, device)
 
     @property
     def is_rough(self) -> bool:
@@ -176,9 +160,7 @@ class ZooRun(ImageRun):
     ) -> list[Outcome]:
         from pacgibbs.experiments.neural import run_zoo
 
-        first, keys = runs[0], [run.key for run in runs]
-        task, protocol = first.task(device), PROTOCOLS[first.protocol]
-        return run_zoo(keys, first.validation_ratio, first.iterations, task, protocol)
+        return run_zoo(runs, device)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -205,23 +187,11 @@ class ZooRun(ImageRun):
 def zoo(
     data: Data, protocol: str, size: int, iterations: int, held_out: bool = False
 ) -> tuple[ZooRun, ...]:
-    """The first `size` trainings, in an order that lets a zoo grow without changing.
-
-    Each ratio comes once, and from then on every prefix keeps the paper's proportions.
-    """
-    order = sorted(
-        (number and (number + 0.5) / count, -ratio, number)
-        for ratio, count in ZOO_SHARES.items()
-        for number in range(count)
-    )
-    if not 1 <= size <= len(order):
-        raise ValueError(f"a zoo's size must lie in 1..{len(order)}, not {size}")
+    """The first `size` trainings."""
     shared: dict[str, Any] = dict(
         data=data, protocol=protocol, iterations=iterations, held_out=held_out
     )
-    return tuple(
-        ZooRun(validation_ratio=-ratio, number=n, **shared) for _, ratio, n in order[:size]
-    )
+    return tuple(ZooRun(validation_ratio=ratio, number=n, **shared) for ratio, n in zoo_order(size))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,19 +225,9 @@ class PredictorRun(ImageRun):
     def execute(
         cls, runs: Sequence[Any], inputs: Mapping[Run, Arrays], device: "torch.device"
     ) -> list[Outcome]:
-        from pacgibbs.experiments.neural import Plan, run_predictors
+        from pacgibbs.experiments.neural import run_predictors
 
-        needs, plans = runs[0].needs, []
-        seen, unseen = ([inputs[n] for n in needs if n.held_out == h] for h in (False, True))
-        families = {
-            run.family: [each for each in runs if each.family == run.family] for run in runs
-        }
-        for first, own in families.items():
-            stoppings = [run.key if run.stopping else None for run in own]
-            shape = first.epochs, first.width, first.batch_size, first.val_ratio
-            plans.append(Plan(first.key, stoppings, *shape, first.lr))
-        found = run_predictors(plans, seen, unseen, device)
-        return [found[run.family.key][families[run.family].index(run)] for run in runs]
+        return run_predictors(runs, inputs, device)
 
     @property
     def wide_family(self) -> Hashable:
@@ -333,22 +293,9 @@ class ChainRun(ImageRun):
     def execute(
         cls, runs: Sequence[Any], inputs: Mapping[Run, Arrays], device: "torch.device"
     ) -> list[Outcome]:
-        from pacgibbs.experiments import chains
+        from pacgibbs.experiments.chains import run_chains
 
-        first = runs[0]
-        measure = first.custom.function if first.custom else first.measure
-        members = [
-            chains.Member(
-                *((run.data.name, run.seed), run.key, run.m, run.role, run.description["alpha"]),
-                beta=run.beta,
-                variant=run.variant,
-                measure=inputs[run.predictor] if run.predictor else measure,
-                h_sgd=inputs[run.sgd]["weights"] if run.sgd else None,
-            )
-            for run in runs
-        ]
-        protocol, rough = PROTOCOLS[first.protocol], all(run.is_rough for run in runs)
-        return chains.run_chains(members, first.task(device), protocol, first.epochs, rough)
+        return run_chains(runs, inputs, device)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -426,13 +373,7 @@ class ChainRun(ImageRun):
     @property
     def wide_family(self) -> Hashable:
         if self.predictor and self.variant:  # predictors of one shape share each product
-            return (
-                self.data,
-                self.protocol,
-                self.epochs,
-                self.predictor.wide_family,
-                self.predictor.width,
-            )
+            return self.epochs, self.predictor.wide_family, self.predictor.width
         return self.family, self.is_rough
 
     @property

@@ -15,7 +15,7 @@ from pacgibbs.small_data.settings import (
     Recipe,
     require_objective,
 )
-from pacgibbs.validation import one_of
+from pacgibbs.support.validation import one_of
 
 if TYPE_CHECKING:
     import torch
@@ -87,8 +87,8 @@ class MetaRun(Run):
         cls, runs: Sequence[Any], inputs: Mapping[Run, Arrays], device: "torch.device"
     ) -> list[Outcome]:
         from pacgibbs.experiments.small_data_training import run_meta
-        from pacgibbs.randomness import stream
         from pacgibbs.small_data.learner import Learner
+        from pacgibbs.support.randomness import stream
 
         (run,), generator = runs, stream(runs[0].key)
         learner = Learner(run.design, run.recipe, run.objective, run.n, run.split, generator)

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from pacgibbs.bounds import catoni_bound
-from pacgibbs.generic import generic_bound, pac_bayes_kl_bound, unproven_kl_conjecture
-from pacgibbs.holdout_bounds import binomial_tail_bound, chernoff_bound
+from pacgibbs.small_data.generic import generic_bound, pac_bayes_kl_bound, unproven_kl_conjecture
+from pacgibbs.small_data.holdout_bounds import binomial_tail_bound, chernoff_bound
 from pacgibbs.small_data.settings import DELTA
 
 POINT = ["learner", "post_hoc", "N", "method", "proportion"]

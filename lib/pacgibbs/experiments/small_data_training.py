@@ -11,13 +11,13 @@ from torch import Tensor
 
 from pacgibbs.campaign.run import Outcome
 from pacgibbs.checkpoints import resumable
-from pacgibbs.generic import generic_bound
-from pacgibbs.randomness import stream
 from pacgibbs.small_data import convex, gaussians, objectives
 from pacgibbs.small_data.gaussians import Gaussians
+from pacgibbs.small_data.generic import generic_bound
 from pacgibbs.small_data.learner import Learner, meta_train, refine
 from pacgibbs.small_data.settings import DELTA, Atoms, Recipe
 from pacgibbs.small_data.tasks import Tasks, draw_tasks
+from pacgibbs.support.randomness import stream
 
 RISK_POINTS = 300  # a scored task's extra points, which estimate the true risk
 EXAMPLES, CURVE_POINTS = 3, 81
@@ -45,7 +45,7 @@ def run_convex(
 
 
 @lru_cache(maxsize=2)
-def _tasks(role: str, n: int, count: int, extra: int) -> Tasks:
+def shared_tasks(role: str, n: int, count: int, extra: int) -> Tasks:
     """The same for every learner, so that their results can be paired."""
     return draw_tasks(count, n + extra, stream("tasks", role, n))
 
@@ -55,7 +55,7 @@ def run_meta(
 ) -> Outcome:
     """Meta-train, and then score on `count` tasks of the stream `scored_on`."""
     recipe, n, learner = learner.recipe, learner.n, learner.to(device)
-    training = _tasks("training", n, recipe.tasks, recipe.extra_targets).to(device)
+    training = shared_tasks("training", n, recipe.tasks, recipe.extra_targets).to(device)
     losses = meta_train(learner, training, generator)
     if not all(map(math.isfinite, losses)):
         return Outcome({"diverged": True})
@@ -63,7 +63,7 @@ def run_meta(
     learner.requires_grad_(False)
     if learner.holds_out:  # it has no prior to hold it back, so it keeps the paper's gentle rate
         learner.recipe = replace(recipe, post_hoc_lr=Recipe.post_hoc_lr)
-    tasks = _tasks(scored_on, n, count, RISK_POINTS).to(device)
+    tasks = shared_tasks(scored_on, n, count, RISK_POINTS).to(device)
     stages: dict[str, list[dict[str, Tensor]]] = {"trained": [], "refined": []}
     examples: dict[str, Any] = {}
     chunks = math.ceil(len(tasks) / _CHUNK)

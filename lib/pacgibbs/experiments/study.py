@@ -1,6 +1,5 @@
 """A notebook's parameters, checked: which records it reads, what it may compute, where it draws."""
 
-import math
 import os
 import re
 import warnings
@@ -13,17 +12,30 @@ import pandas as pd
 
 from pacgibbs import campaign
 from pacgibbs.campaign import Run, Store
-from pacgibbs.experiments import tables
+from pacgibbs.campaign.planning import seconds
+from pacgibbs.campaign.run import SECONDS_PER_COST
+from pacgibbs.campaign.table import tabulate
+from pacgibbs.data import DATASETS
+from pacgibbs.experiments import own_measures
 from pacgibbs.experiments.parameters import check_parameters
 from pacgibbs.experiments.profiles import PROFILES, Profile
 from pacgibbs.experiments.runs import ChainRun
 from pacgibbs.protocols import PROTOCOLS
-from pacgibbs.validation import checked, one_confidence, one_of
+from pacgibbs.support.progress import duration
+from pacgibbs.support.validation import checked, one_confidence, one_of
 
 # The parameters that change what a figure shows, with the values that leave it as published.
-VARIATIONS: Mapping[str, Any] = {"delta": 0.05, "alpha_indices": (), "epochs": 0, "repeats": 0}
+VARIATIONS: Mapping[str, Any] = {
+    "delta": 0.05,
+    "alpha_indices": (),
+    "epochs": 0,
+    "repeats": 0,
+    "measures": (),
+    "datasets": (),
+}
+# While this is set, as by `make redraw` and the tests, runs outside the manifest do not count.
+PUBLISHED_ONLY = "PACGIBBS_PUBLISHED_ONLY"
 _PACKAGE = Path(__file__).resolve().parent
-MOST_RUNS = 100_000  # in a sweep
 _MOST_REPEATS = 100  # with which the largest of the paper's grids has 90,000 runs
 _MOST_INDICES = 50
 _NO_RECORDS = (
@@ -51,6 +63,8 @@ class Study:
     alpha_indices: Any = ()
     epochs: int = 0
     repeats: int = 0
+    measures: Any = ()
+    datasets: Any = ()
     _changes: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -73,6 +87,11 @@ class Study:
         if self.delta is not None:
             object.__setattr__(self, "delta", one_confidence(self.delta))
         object.__setattr__(self, "alpha_indices", _indices(self.alpha_indices))
+        object.__setattr__(self, "measures", own_measures.listed(self.measures))
+        chosen = own_measures.listed(self.datasets)
+        for name in chosen:
+            one_of("datasets", name, DATASETS)
+        object.__setattr__(self, "datasets", chosen if len(chosen) < len(DATASETS) else ())
         seconds(self.budget)
 
     @classmethod
@@ -86,6 +105,20 @@ class Study:
         own = {name: namespace[name] for name in usual}
         changes = {n: v for n, v in study.changes.items() if n not in usual}
         return replace(study, _changes=changes | {n: v for n, v in own.items() if v != usual[n]})
+
+    def comparing(
+        self, measures: Mapping[str, Any], published: Sequence[str]
+    ) -> tuple["Study", own_measures.Compared]:
+        """A notebook's dict of measures, with any that the parameter `measures` adds.
+
+        If they are not the `published` ones, the study that is returned replaces no such figure.
+        """
+        given = {**measures, **own_measures.named_by(self.measures)}
+        found = own_measures.compared(given, tuple(each for each in published if each == "neural"))
+        changes = {name: value for name, value in self.changes.items() if name != "compared"}
+        if list(found) != list(published):
+            changes["compared"] = tuple(found)
+        return replace(self, _changes=changes), found
 
     @property
     def changes(self) -> Mapping[str, Any]:
@@ -102,6 +135,8 @@ class Study:
         scale = PROFILES[self.profile]
         if indices := self.alpha_indices:
             scale = replace(scale, alpha_indices=indices, sweep_alpha_indices=indices)
+        if self.datasets:
+            scale = replace(scale, data=tuple(d for d in scale.data if d.name in self.datasets))
         if self.repeats:
             scale = replace(scale, seeds=range(self.repeats), audit_seeds=range(self.repeats))
         return replace(scale, epochs=self.epochs) if self.epochs else scale
@@ -143,7 +178,7 @@ class Study:
     def table(self, runs: Sequence[Run]) -> pd.DataFrame:
         """One row for each run, with NaN for the measurements that it lacks.
 
-        With `compute`, missing runs are computed first. Without it, only published runs count.
+        With `compute`, missing runs are computed first.
         """
         store = self.store
         remedy = "Set compute=True to make them, or point `records` at a store that has them."
@@ -153,14 +188,22 @@ class Study:
             is_full = self.profile in ("paper", "reduced")
             advice = _NO_RECORDS if is_full else remedy
             raise ValueError(f"there are no records in {store.folder}. {advice}")
-        published = None if self.compute else store.manifest()
+        published = (
+            store.manifest() if os.environ.get(PUBLISHED_ONLY) and not self.compute else None
+        )
         found = [
             (run, store.read(run) if published is None or key in published else None)
             for key, run in {run.key: run for run in runs}.items()
         ]
-        if not self.compute and not any(record for _, record in found):
+        lacking = [run for run, record in found if not record]
+        own = [run for run in lacking if getattr(run, "custom", None)]
+        if not self.compute and own:
+            price = duration(SECONDS_PER_COST * sum(run.cost for run in own))
+            message = f"{len(own)} runs of your measures have no record. Set compute=True"
+            warnings.warn(f"{message} to make them, in about {price} of a core.", stacklevel=2)
+        elif not self.compute and len(lacking) == len(found):
             warnings.warn(f"none of these {len(found)} runs has a record. {remedy}", stacklevel=2)
-        return tables.tabulate(found)
+        return tabulate(found)
 
     def replay(self, run: ChainRun) -> Any:
         """The network at which one of the paper's chains ended, by running that chain again."""
@@ -186,13 +229,3 @@ def _indices(given: Any) -> tuple[float, ...]:
 def stem(identifier: int | str) -> str:
     """The file name of a figure, which has either the paper's number or a name."""
     return f"figure_{identifier:02}" if isinstance(identifier, int) else identifier
-
-
-def seconds(budget: str) -> float:
-    """The length of a budget such as "2h", "90m" or "1h30m". An empty one is unlimited."""
-    if budget == "":
-        return math.inf
-    if not re.fullmatch(r"(\d+(\.\d+)?[dhms])+", str(budget)):
-        raise ValueError(f"budget must look like 2h, 90m or 1h30m, not {budget!r}")
-    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-    return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)(\w)", budget))

@@ -1,18 +1,22 @@
 """From records to tables of bounds. What is missing or diverged stays in the table, as NaN."""
 
-import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pacgibbs.bounds import NegativeBudgetWarning, gibbs_bound, gibbs_budget, kl, kl_inverse
-from pacgibbs.campaign.run import Run
-from pacgibbs.campaign.store import Record
-from pacgibbs.holdout_bounds import binomial_tail_bound
+from pacgibbs.bounds import (
+    NegativeBudgetWarning,
+    gibbs_bound,
+    gibbs_budget,
+    gibbs_complexity,
+    kl,
+    kl_inverse,
+)
+from pacgibbs.small_data.holdout_bounds import binomial_tail_bound
 
 # A prior can serve a posterior only if it has the same examples and the very same measure.
 _SHARED = (
@@ -27,31 +31,6 @@ _SHARED = (
     "prior_ratio",
     "m",
 )
-
-
-def tabulate(results: Iterable[tuple[Run, Record | None]]) -> pd.DataFrame:
-    """One row for each run: its settings, its measurements, and a status."""
-    rows = []
-    for run, record in results:
-        row = {
-            name: value for name, value in run.description.items() if not isinstance(value, dict)
-        }
-        row |= {"key": run.key, "status": "missing", **dict.fromkeys(run.measured, math.nan)}
-        row |= run.labels
-        if record:
-            row |= record.measurements
-            row["status"] = "diverged" if row.pop("diverged", False) else "done"
-        rows.append(row)
-    table = pd.DataFrame(rows)
-    return _told_apart(table) if {"measure", "code"} <= set(table) else table
-
-
-def _told_apart(table: pd.DataFrame) -> pd.DataFrame:
-    """Number the measures that share a name, such as two lambdas or two partials."""
-    codes = table.code.fillna("").groupby(table.measure, dropna=False)
-    number = codes.transform(lambda own: pd.factorize(own)[0] + 1)
-    numbered = table.measure + " (" + number.astype(str) + ")"
-    return table.assign(measure=numbered.where(codes.transform("nunique") > 1, table.measure))
 
 
 def where_known(bound: Callable[..., Any], *columns: pd.Series, **constants: Any) -> pd.Series:
@@ -96,7 +75,7 @@ def corollary_4(chains: pd.DataFrame, delta: float, clips: bool = True) -> pd.Da
     The paper `clips` a negative budget to 0. Otherwise such a row has no bound.
     """
     rows = chains[(chains.role == "posterior") & (chains.prior_ratio == 0)]
-    return _with_bound(rows, rows.alpha * (rows.uniform_nu - rows.nu), delta, clips)
+    return _with_bound(rows, gibbs_complexity(rows.alpha, rows.nu, rows.uniform_nu), delta, clips)
 
 
 def corollary_5(
@@ -109,7 +88,7 @@ def corollary_5(
 
 def learned_complexity(p: pd.DataFrame) -> pd.Series:
     """Corollary 5's c, for each pair of a posterior and a prior."""
-    return p.alpha * (p.nu_prime - p.nu) - p.alpha_prime * (p.prior_nu_prime - p.prior_nu)
+    return gibbs_complexity(p.alpha, p.nu, p.nu_prime, p.alpha_prime, p.prior_nu, p.prior_nu_prime)
 
 
 def _with_bound(

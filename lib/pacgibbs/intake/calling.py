@@ -104,9 +104,8 @@ def find_call(model: Any, inputs: Inputs, count: int, classifies: bool = True) -
     for call in _calls(model, inputs):
         try:
             form = rows.form(call.prepared(model, inputs))
-            if (
-                key := (form, call.cast in ("sparse", "untouched"), call.spread, call.keys)
-            ) in tried:
+            key = form, call.cast in ("sparse", "untouched"), call.spread, call.keys
+            if key in tried:
                 continue
             tried.add(key)
             outputs = call(model, inputs)
@@ -121,10 +120,11 @@ def find_call(model: Any, inputs: Inputs, count: int, classifies: bool = True) -
     hint = ""
     if isinstance(model, nn.Module):
         others = [c for c in rows.columns(Call().prepared(model, inputs)) if not torch.is_tensor(c)]
-        hint = (
-            "Some inputs are not numbers. Encode text and categories, and give a data set of PIL "
-            "images a transform such as ToTensor(). "
-        ) * bool(others)
+        if others:
+            hint = (
+                "Some inputs are not numbers. Encode text and categories, and give a data set of "
+                "PIL images a transform such as ToTensor(). "
+            )
     if type(inputs) is tuple:
         hint += f"Its label is an example's last item, so it was given {len(inputs)} inputs. "
     raise ValueError(
@@ -141,7 +141,8 @@ def _calls(model: Any, inputs: Inputs) -> Iterator[Call]:
     if isinstance(inputs, Mapping):
         taken = tuple(key for key in inputs if key in names)
         ways.insert(0 if taken or len(inputs) > 1 else 1, (True, None))
-        ways += [(True, taken)] * (0 < len(taken) < len(inputs))  # without an id or a raw text
+        if 0 < len(taken) < len(inputs):  # without an id or a raw text
+            ways.append((True, taken))
     elif type(inputs) is tuple:
         ways.insert(0, (True, None))
     casts = list(CASTS) if isinstance(model, nn.Module) else ["untouched"]

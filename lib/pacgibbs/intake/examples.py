@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pacgibbs.engine.model import BLOCK
 from pacgibbs.intake import rows
 from pacgibbs.intake.labels import one_each
 from pacgibbs.intake.reading import DECLARE_EXAMPLES, Findings, Reading, only
 from pacgibbs.intake.repeats import Repeats
 from pacgibbs.intake.source import Block
 from pacgibbs.intake.tables import Names
-from pacgibbs.model import BLOCK
-from pacgibbs.progress import bar
+from pacgibbs.support.progress import bar
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from pacgibbs.engine.model import BLOCK
 from pacgibbs.intake import rows
+from pacgibbs.intake.own_call import same
 from pacgibbs.intake.rows import Inputs
-from pacgibbs.model import BLOCK
 
 MEMORY = 4 * 2**30  # in bytes. If the outputs need more, they are computed at every step instead.
 _TRIAL = 4
@@ -100,7 +101,7 @@ def remember(model: nn.Module, forward: Forward, x: Any, tick: Any) -> tuple[Rep
     @torch.no_grad()
     def suffices(chosen: dict[tuple[int, int], Tensor]) -> bool:
         with suppress(Exception), replay.playing(rows.mapped(Tensor.clone, chosen), size):
-            return torch.allclose(forward(trial, 1), expected, atol=1e-6)
+            return same(expected, forward(trial, 1), 1e-5)
         return False
 
     if not kept or not suffices(kept):

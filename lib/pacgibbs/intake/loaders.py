@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import data as loading
 
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.support.randomness import seeded, stream
 
 _REMEDY = "A bound needs each example once: pass a loader with no sampler, or the data set itself."
 # With these, the caller has named the examples, or they are chosen without being looked at.

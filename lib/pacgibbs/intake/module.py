@@ -8,18 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from pacgibbs import network
-from pacgibbs.backends import choose_backend
+from pacgibbs.engine.backends import choose_backend
+from pacgibbs.engine.losses import CLASSIFICATION, Losses
+from pacgibbs.engine.model import Model
+from pacgibbs.engine.model.paper import PaperModel
 from pacgibbs.intake import frozen, rows
 from pacgibbs.intake.calling import Call
 from pacgibbs.intake.copying import private_copy, registered, stop_training
 from pacgibbs.intake.fresh import Fresh, redraw
 from pacgibbs.intake.frozen import Remembered
 from pacgibbs.intake.heads import Head
+from pacgibbs.intake.own_call import same
 from pacgibbs.intake.rows import Inputs
-from pacgibbs.losses import CLASSIFICATION, Losses
-from pacgibbs.model import Model
-from pacgibbs.model.paper import PaperModel
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.support.randomness import seeded, stream
 
 _SMALL = 100_000  # weights. A larger model gains nothing from running beside others.
 _REUSING = nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention
@@ -52,7 +53,6 @@ class ModuleModel(Model):
         self._fixed = _fixed_entries(module, self._trainable)
         self._fixed_values = self.weights()
         self.copies = False  # a new copy for every call, where swapping parameters is not enough
-        self.together = False  # several chains in one call
         self._replay: frozen.Replay | None = None
 
     def weights(self) -> Tensor:
@@ -149,10 +149,10 @@ class ModuleModel(Model):
         """The module with these weights in the place of its parameters, under all their names."""
         layers = {n: v.to(self._trainable[n].dtype) for n, v in self.layers(weights).items()}
         if self.copies:
-            same = {id(each): each for each in registered(self.module).values()}
+            kept = {id(each): each for each in registered(self.module).values()}
             copied = private_copy(
                 self.module,
-                same | {id(self._trainable[name]): layers[name].clone() for name in layers},
+                kept | {id(self._trainable[name]): layers[name].clone() for name in layers},
             )
             for part, original in zip(copied.modules(), self.module.modules(), strict=True):
                 part.training = original.training
@@ -200,11 +200,8 @@ def model_of(fresh: Fresh, x: Any, head: Head, losses: Losses, together: bool) -
 
     def agrees(outputs: Callable[[Tensor], Tensor]) -> bool:
         with suppress(Exception), torch.enable_grad(), seeded(stream("trial")):
-            found = [outputs(weights.clone().requires_grad_()) for weights in draws]
-            return all(
-                torch.allclose(one, two, atol=1e-4 * float(two.abs().max()), equal_nan=True)
-                for one, two in zip(found, expected, strict=True)
-            )
+            found = [outputs(weights.clone().requires_grad_()).detach() for weights in draws]
+            return all(same(*pair, 1e-4) for pair in zip(expected, found, strict=True))
         return False
 
     model = ModuleModel(private_copy(fresh.module), *usual)

@@ -2,16 +2,19 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pacgibbs.devices import choose_device, exact_float32
+from pacgibbs.engine.devices import choose_device, exact_float32
+from pacgibbs.engine.losses import CLASSIFICATION
+from pacgibbs.engine.task import Split, Task
+from pacgibbs.engine.traits import Traits
 from pacgibbs.intake import own_call, returned, rows, tables
 from pacgibbs.intake.calling import Call, rounds_by_batch, uncompiled
 from pacgibbs.intake.copying import evaluated_copy, private_copy
@@ -24,13 +27,10 @@ from pacgibbs.intake.source import Block
 from pacgibbs.intake.stand_ins import losses_for
 from pacgibbs.intake.tally import not_finite
 from pacgibbs.intake.user_loss import Loss, require_loss, require_same_losses
-from pacgibbs.losses import CLASSIFICATION
-from pacgibbs.measure_names import Traits
-from pacgibbs.progress import bar
-from pacgibbs.randomness import seeded, stream
 from pacgibbs.sampler import BATCH_SIZE
-from pacgibbs.task import Split, Task
-from pacgibbs.validation import checked, one_of
+from pacgibbs.support.progress import bar
+from pacgibbs.support.randomness import seeded, stream
+from pacgibbs.support.validation import checked, one_of
 
 _GPU_FLOP = 1e8  # in a step: a few milliseconds of a core
 
@@ -47,6 +47,12 @@ class Options:
     device: str = "cpu"
     progress: bool = False
     loss: Loss | None = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any], **others: Any) -> "Options":
+        """From a public call's arguments, which have these names."""
+        given = {each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
+        return cls(**given | others)
 
     def __post_init__(self) -> None:
         checked("prior_ratio", self.prior_ratio, "lie in [0, 1)", lambda x: (x >= 0) & (x < 1))

@@ -11,12 +11,12 @@ import numpy as np
 from scipy import sparse
 from torch import Tensor
 
+from pacgibbs.engine.model import BLOCK
 from pacgibbs.intake import rows
 from pacgibbs.intake.repeats import Repeats, matrices_of
 from pacgibbs.intake.source import Block, Source
 from pacgibbs.intake.tables import Names
-from pacgibbs.model import BLOCK
-from pacgibbs.randomness import seeded, stream
+from pacgibbs.support.randomness import seeded, stream
 
 DECLARE_EXAMPLES = " If they are independent draws as they are, pass independent_examples=True."
 _PADDED = 200  # examples that are tried without their padding
@@ -79,7 +79,7 @@ class Reading:
         digests = {"set": f"{self._sum % 2**256:064x}", "order": self._chain.hexdigest()}
         with seeded(stream("checks")):
             regroupings = self._regroupings()
-        known = source.flat, source.columns, source.categories
+        known = source.flat, source.headings.columns, source.headings.categories
         return Findings(doubts, self.declared, *known, digests, regroupings)
 
     def _regroupings(self) -> list[list[Regrouping]] | None:

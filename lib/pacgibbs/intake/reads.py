@@ -51,8 +51,11 @@ class Reads:
     def unregistered(self) -> list[str]:
         """A phrase for each thing that was read and is neither a parameter nor a buffer."""
         found = list(dict.fromkeys(map(self.named, self.strays)))
-        found += ["packed, quantised weights"] * self.packed
-        return found + ["numbers that it handles outside torch"] * self.leaves_torch
+        if self.packed:
+            found.append("packed, quantised weights")
+        if self.leaves_torch:
+            found.append("numbers that it handles outside torch")
+        return found
 
     def named(self, tensor: Tensor) -> str:
         modules = self.model.named_modules() if isinstance(self.model, nn.Module) else ()

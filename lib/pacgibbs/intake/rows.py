@@ -9,14 +9,24 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import torch
+from narwhals.stable.v2 import dependencies
 from scipy import sparse
 from torch import Tensor
 
-from pacgibbs.intake import tables
-
 Inputs = Any
+
+
+def foreign(column: Any) -> Any:
+    """A table or a column of polars or Arrow, through narwhals. None for anything else."""
+    if type(column).__module__.partition(".")[0] not in ("polars", "pyarrow"):
+        return None
+    if dependencies.is_polars_lazyframe(column):
+        raise ValueError("a LazyFrame has no rows yet. Call collect() on it.")
+    wrapped = nw.from_native(column, allow_series=True, pass_through=True)
+    return None if wrapped is column else wrapped
 
 
 def mapped(function: Callable[..., Any], *inputs: Inputs) -> Inputs:
@@ -41,7 +51,7 @@ def length(column: Any) -> int | None:
     """The number of rows, or None for something that has none."""
     if isinstance(column, list):
         return len(column)
-    shape: Any = getattr(column, "shape", None) or getattr(tables.foreign(column), "shape", ())
+    shape: Any = getattr(column, "shape", None) or getattr(foreign(column), "shape", ())
     return int(shape[0]) if len(shape) else None
 
 
@@ -71,7 +81,7 @@ def as_numpy(column: Any) -> Any:
     if isinstance(column, Tensor):
         column = column.detach().cpu()
         return (column.float() if column.dtype == torch.bfloat16 else column).numpy()
-    if isinstance(column, np.ndarray) or (table := tables.foreign(column)) is None:
+    if isinstance(column, np.ndarray) or (table := foreign(column)) is None:
         return np.asarray(column)
     return table.to_numpy()
 
@@ -105,7 +115,7 @@ def taken(inputs: Inputs, index: slice | Tensor) -> Inputs:
             return as_torch_sparse(as_scipy(column)[where])
         if isinstance(column, list) and not isinstance(where, slice):
             return [column[i] for i in where]
-        if (table := tables.foreign(column)) is not None:
+        if (table := foreign(column)) is not None:
             return table[where].to_native()
         return getattr(column, "iloc", column)[where]  # a table goes by position
 
@@ -193,6 +203,6 @@ def copied(inputs: Inputs) -> Inputs:
             return column.clone()
         if isinstance(column, list) and column and isinstance(column[0], str):
             return list(column)
-        return column if tables.foreign(column) is not None else copy.deepcopy(column)
+        return column if foreign(column) is not None else copy.deepcopy(column)
 
     return mapped(own, inputs)

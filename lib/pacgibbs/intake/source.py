@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils import data as loading
 
-from pacgibbs.intake import rows, tables
+from pacgibbs.engine.model import BLOCK
+from pacgibbs.intake import forms, rows
 from pacgibbs.intake.loaders import Pass
 from pacgibbs.intake.rows import Inputs
-from pacgibbs.intake.tables import Names
-from pacgibbs.model import BLOCK
+from pacgibbs.intake.tables import Headings, Names
 
 _FORMS = "data must be a pair (x, y), a Dataset or a DataLoader"
-LABEL_KEYS = ("labels", "label", "y", "target", "targets")
 
 
 @dataclass(frozen=True)
@@ -44,14 +43,11 @@ class Block:
 class Source:
     """Iterate over this once. Ordinary batches are cut and joined into blocks of `size`, so that a
     loader's own batch size cannot affect rounding.
-
-    Tables come with their columns in the order of `columns`, or else of the first block.
     """
 
     def __init__(self, data: Any, size: int = BLOCK, columns: Sequence[Names] = ()) -> None:
-        self.size, self.count, self.columns = size, 0, list(columns)
+        self.size, self.count, self.headings = size, 0, Headings(columns)
         self.total: int | None = None
-        self.categories: tuple[Any, ...] | None = None  # if the labels are a column of words
         self.flat = False  # three or more items in a row, of which the last is taken for the label
         self.loader: Pass | None = None
         self._blocks = self._opened(data)
@@ -65,10 +61,12 @@ class Source:
 
     def batch(self, batch: Any, whole: bool) -> Block:
         x, y = self._parted(batch)
-        labels = _labels(y)
+        labels = forms.labels_of(y)
         # The usual collation gives a list for several inputs, and never for a list of tensors.
         several = not whole or isinstance(x, tuple) or rows.length(x) != len(labels)
-        block = Block(self._matched(_structured(x, len(labels), several), y), labels, whole)
+        block = Block(
+            self.headings.matched(forms.structured(x, len(labels), several), y), labels, whole
+        )
         if not whole and not block.has_rows:
             raise ValueError(f"a batch has {len(labels)} labels, but not as many of each input")
         return block
@@ -80,13 +78,13 @@ class Source:
                 self.total = len(loader.sampler)
             blocks = (self.batch(batch, loader.custom) for batch in loader)
             return blocks if loader.custom else _recut(blocks, self.size)
-        if isinstance(data, Mapping) or _is_arrays(data):
+        if isinstance(data, Mapping) or forms.is_arrays(data):
             return self._from_arrays(*self._parted(data))
         array = hasattr(data, "ndim") and not hasattr(data, "features")
-        if isinstance(data, str | bytes) or array or tables.foreign(data) is not None:
+        if isinstance(data, str | bytes) or array or rows.foreign(data) is not None:
             raise ValueError(f"{_FORMS}, not a {type(data).__name__}")
         indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
-        if isinstance(data, loading.Dataset) or (indexed and not _is_batches(data)):
+        if isinstance(data, loading.Dataset) or (indexed and not forms.is_batches(data)):
             self.total = len(data) if isinstance(data, Sized) else None
             self.loader = Pass(loading.DataLoader(data, BLOCK, collate_fn=list))
             self.loader.custom = False
@@ -98,129 +96,44 @@ class Source:
 
     def _parted(self, item: Any) -> tuple[Any, Any]:
         self.flat |= isinstance(item, tuple | list) and len(item) > 2
-        return _parted(item)
-
-    def _matched(self, inputs: Inputs, y: Any) -> Inputs:
-        tables.require_same_rows([*rows.columns(inputs), y])
-        self.categories = self.categories or tables.categories_of(y)
-        named = (tables.names_of(column) for column in rows.columns(inputs))
-        self.columns = self.columns or [names for names in named if names is not None]
-        return rows.mapped(lambda column: tables.in_order(column, self.columns), inputs)
+        return forms.parted(item)
 
     def _from_arrays(self, x: Any, y: Any) -> Iterable[Block]:
-        labels = _labels(y)
-        inputs = self._matched(_structured(x, len(labels), several=False), y)
+        labels = forms.labels_of(y)
+        inputs = self.headings.matched(forms.structured(x, len(labels), several=False), y)
         lengths = [rows.length(column) for column in rows.columns(inputs)]
         if None in lengths or not lengths:
             raise ValueError("in data = (x, y), both must be arrays with one row for each example")
         if wrong := [each for each in lengths if each != len(labels)]:
             raise ValueError(f"data has {wrong[0]} inputs but {len(labels)} labels")
         self.total = len(labels)
-        if any(map(_is_ragged, rows.columns(inputs))):
+        if any(map(forms.is_ragged, rows.columns(inputs))):
             examples = ((rows.mapped(lambda c, i=i: c[i], inputs), y) for i, y in enumerate(labels))
             return _recut((b for each in examples for b in _collated([each])), self.size)
         return _cut(inputs, labels, self.size)
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    if isinstance(value, list | tuple):
-        return (len(value), *(_shape(value[0]) if value else ()))
-    return tuple(getattr(value, "shape", ()))
-
-
-def _is_example(item: Any) -> bool:
-    if isinstance(item, Mapping):
-        return any(key in item for key in LABEL_KEYS)
-    return (isinstance(item, tuple) and len(item) >= 2 and _shape(item[0]) != _shape(item[-1])) or (
-        isinstance(item, tuple) and len(item) == 2 and type(item[0]) is not type(item[1])
-    )
-
-
-def _is_arrays(data: Any) -> bool:
-    """Whether this is (x, y) or (x1, x2, y), and not a few examples or batches."""
-    if not isinstance(data, tuple | list) or len(data) < 2 or _is_example(data[-1]):
-        return False
-    return not _is_batches(data) and (len(data) == 2 or hasattr(data[-1], "shape"))
-
-
-def _is_batches(data: Any) -> bool:
-    """Whether this is a list of batches, as `list(loader)` is."""
-    first = data[0] if isinstance(data, list | tuple) and data else None
-    if not isinstance(first, list | tuple | Mapping) or not isinstance(data[-1], type(first)):
-        return False
-    with suppress(ValueError):
-        x, y = _parted(first)
-        shape = _shape(rows.columns(x)[0])
-        words = isinstance(y, list | tuple) and all(isinstance(each, str) for each in y)
-        return (hasattr(y, "shape") or words) and len(shape) > 1 and _shape(y)[:1] == shape[:1]
-    return False
-
-
-def _is_ragged(column: Any) -> bool:
-    if isinstance(column, np.ndarray) and column.dtype == object and column.ndim == 1:
-        column = list(column)
-    if not isinstance(column, list) or not column or not _shape(column[0]):
-        return False
-    shape = _shape(column[0])
-    return any(_shape(row) != shape for row in column)
-
-
-def _parted(item: Any) -> tuple[Any, Any]:
-    """The inputs and the labels of an example or a batch. The model never sees the labels."""
-    if isinstance(item, Mapping):
-        keys = [key for key in LABEL_KEYS if key in item]
-        if len(keys) != 1:
-            raise ValueError(
-                f"a dict must hold its labels under exactly one of {', '.join(LABEL_KEYS)}; "
-                f"this one has {', '.join(map(str, item))}"
-            )
-        return {key: value for key, value in item.items() if key != keys[0]}, item[keys[0]]
-    if not isinstance(item, tuple | list) or len(item) < 2:
-        raise ValueError("each example must be a pair (input, label), or a dict with a label")
-    return item[0] if len(item) == 2 else tuple(item[:-1]), item[-1]
-
-
-def _labels(y: Any) -> NDArray[Any]:
-    try:
-        labels = rows.as_numpy(y)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"labels must make one array: {error}") from error
-    if not labels.ndim:
-        raise ValueError("in data = (x, y), both must be arrays with one row for each example")
-    return labels
-
-
-def _structured(x: Any, count: int, several: bool) -> Inputs:
-    """Tuples for several inputs and lists for rows. `several` settles a case that fits both."""
-    if isinstance(x, Mapping):
-        return {key: _structured(value, count, several) for key, value in x.items()}
-    if hasattr(x, "_fields"):
-        return x
-    if isinstance(x, tuple | list):
-        parts = all(isinstance(each, Mapping) or _shape(each)[:1] == (count,) for each in x[:64])
-        if (len(x) != count and (parts or several)) or (parts and several):
-            return tuple(_structured(each, count, several) for each in x)
-        return list(x)
-    return x.tocsr() if hasattr(x, "tocsr") else x
 
 
 def _collated(examples: Iterable[tuple[Any, Any]]) -> Iterator[Block]:
     """Blocks of one shape each. What is not an array, such as text, stays in a list."""
 
     def array(value: Any) -> Any:
-        return rows.as_tensor(value) if _shape(value) or isinstance(value, int | float) else value
+        return (
+            rows.as_tensor(value)
+            if forms.shape_of(value) or isinstance(value, int | float)
+            else value
+        )
 
     def stack(*values: Any) -> Any:
         return torch.stack(values) if isinstance(values[0], Tensor) else rows.as_tensor([*values])
 
     def outline(example: tuple[Inputs, Any]) -> str:
-        return repr(rows.mapped(_shape, example[0]))
+        return repr(rows.mapped(forms.shape_of, example[0]))
 
     parted = ((rows.mapped(array, _one(x)), y) for x, y in examples)
     for _, group in groupby(parted, outline):
         inputs, labels = zip(*group, strict=True)
         y = torch.stack(labels) if isinstance(labels[0], Tensor) else labels
-        yield Block(rows.mapped(stack, *inputs), _labels(y))
+        yield Block(rows.mapped(stack, *inputs), forms.labels_of(y))
 
 
 def _one(x: Any) -> Inputs:

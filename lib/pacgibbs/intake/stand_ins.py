@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pacgibbs.devices import following
+from pacgibbs.engine.devices import following
+from pacgibbs.engine.losses import EachExample, Losses
 from pacgibbs.intake.heads import Head
 from pacgibbs.intake.user_loss import Loss, checked_losses, matched
-from pacgibbs.losses import EachExample, Losses
-from pacgibbs.randomness import stream
+from pacgibbs.support.randomness import stream
 
 _FLOOR = math.exp(-4)  # as in the bounded cross-entropy
 _MOST_TABULATED = 128  # classes. A table of every mistake's cost takes K³ operations.

@@ -10,17 +10,10 @@ from typing import Any
 import narwhals.stable.v2 as nw
 from narwhals.stable.v2 import dependencies
 
+from pacgibbs.intake import rows
+from pacgibbs.intake.rows import Inputs, foreign
+
 Names = list[Any]
-
-
-def foreign(column: Any) -> Any:
-    """A table or a column of polars or Arrow, through narwhals. None for anything else."""
-    if type(column).__module__.partition(".")[0] not in ("polars", "pyarrow"):
-        return None
-    if dependencies.is_polars_lazyframe(column):
-        raise ValueError("a LazyFrame has no rows yet. Call collect() on it.")
-    wrapped = nw.from_native(column, allow_series=True, pass_through=True)
-    return None if wrapped is column else wrapped
 
 
 def names_of(column: Any) -> Names | None:
@@ -65,7 +58,11 @@ def in_order(column: Any, expected: Sequence[Names]) -> Any:
 
 def difference(names: Names, wanted: Names) -> str:
     lacking, extra = [n for n in wanted if n not in names], [n for n in names if n not in wanted]
-    parts = [f"it lacks {lacking[:5]}"] * bool(lacking) + [f"it adds {extra[:5]}"] * bool(extra)
+    parts = []
+    if lacking:
+        parts.append(f"it lacks {lacking[:5]}")
+    if extra:
+        parts.append(f"it adds {extra[:5]}")
     return " and ".join(parts) or f"its order is {names[:8]}, and not {wanted[:8]}"
 
 
@@ -85,3 +82,21 @@ def require_same_rows(columns: Sequence[Any]) -> None:
                 f"{mine!r} in one and {theirs!r} in the other. To match them by index, pass "
                 "y.loc[x.index]. To match them by position, pass y.to_numpy()."
             )
+
+
+class Headings:
+    """What the tables of one pass have shown. Columns go in the order that was expected, or else
+    in that of the first block.
+    """
+
+    def __init__(self, columns: Sequence[Names]) -> None:
+        self.columns = list(columns)
+        self.categories: tuple[Any, ...] | None = None  # if the labels are a column of words
+
+    def matched(self, inputs: Inputs, labels: Any) -> Inputs:
+        parts = rows.columns(inputs)
+        require_same_rows([*parts, labels])
+        self.categories = self.categories or categories_of(labels)
+        if not self.columns:
+            self.columns = [names for names in map(names_of, parts) if names is not None]
+        return rows.mapped(lambda column: in_order(column, self.columns), inputs)

@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pacgibbs.holdout_bounds import level_sums
 from pacgibbs.intake import rows
 from pacgibbs.intake.calling import OutputError, as_matrix, output_parts
 from pacgibbs.intake.labels import Classes
@@ -22,6 +21,7 @@ from pacgibbs.intake.user_loss import (
     matched,
     require_own_losses,
 )
+from pacgibbs.small_data.holdout_bounds import level_sums
 
 _COMPARED = 32  # examples whose losses are computed again without the others
 

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pacgibbs import graphs
 from pacgibbs.checkpoints import resumable
-from pacgibbs.generic import Comparator
+from pacgibbs.engine import graphs
+from pacgibbs.small_data.generic import Comparator
 from pacgibbs.small_data.settings import DELTA, Atoms
-from pacgibbs.validation import Array
+from pacgibbs.support.validation import Array
 
 LIMIT = 100.0  # a bound may exceed 1 in training, so that a vacuous one keeps its gradient
 _NEWTON_STEPS = 12

@@ -11,13 +11,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from pacgibbs import graphs
 from pacgibbs.checkpoints import resumable
-from pacgibbs.randomness import seeded
+from pacgibbs.engine import graphs
 from pacgibbs.small_data import gaussians, objectives, processes
 from pacgibbs.small_data.gaussians import Gaussians
 from pacgibbs.small_data.settings import Cnn, Mlp, Recipe, require_objective
 from pacgibbs.small_data.tasks import Tasks
+from pacgibbs.support.randomness import seeded
 
 _PATIENCE, _PROGRESS = 100, 1e-4
 

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from pacgibbs.small_data.settings import DELTA, Atoms
-from pacgibbs.validation import Array
+from pacgibbs.support.validation import Array
 
 
 def mean_catoni(atoms: Atoms, beta: Array | float, capped: bool) -> Array:

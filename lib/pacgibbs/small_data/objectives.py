@@ -8,8 +8,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from pacgibbs.generic import log_kl_moment
 from pacgibbs.small_data import convex
+from pacgibbs.small_data.generic import log_kl_moment
 from pacgibbs.small_data.settings import DELTA, Recipe
 
 

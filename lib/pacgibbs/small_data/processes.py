@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from pacgibbs.backends import unet
+from pacgibbs.engine.backends import unet
 from pacgibbs.small_data.gaussians import Gaussians, from_covariance, from_square
 from pacgibbs.small_data.settings import Cnn, Mlp
 from pacgibbs.small_data.tasks import Tasks

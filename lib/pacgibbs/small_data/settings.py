@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pacgibbs.validation import one_of
+from pacgibbs.support.validation import one_of
 
 DELTA = 0.1
 # The last two train on a closed-form relaxation, and are evaluated like their namesakes.

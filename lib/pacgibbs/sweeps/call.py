@@ -13,11 +13,9 @@ import numpy as np
 import pandas as pd
 
 from pacgibbs import campaign
-from pacgibbs.arguments import explained
+from pacgibbs.campaign.planning import seconds
 from pacgibbs.certificates.certificate import warn_caller
 from pacgibbs.certificates.training import default_epochs
-from pacgibbs.experiments.study import MOST_RUNS, seconds
-from pacgibbs.files import cache_folder
 from pacgibbs.intake.digest import custom_measure
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.fresh import Factory
@@ -25,14 +23,24 @@ from pacgibbs.intake.problem import Options, Problem, suits_gpu
 from pacgibbs.intake.user_loss import Loss
 from pacgibbs.measures import Measure
 from pacgibbs.protocols import PROTOCOLS
+from pacgibbs.support.arguments import explained
+from pacgibbs.support.files import cache_folder
+from pacgibbs.support.validation import (
+    checked,
+    one_confidence,
+    one_of,
+    positive,
+    probability,
+    whole_number,
+)
 from pacgibbs.sweeps import rows
 from pacgibbs.sweeps.records import Records
 from pacgibbs.sweeps.result import Sweep
 from pacgibbs.sweeps.runs import SweepCertificate, SweepChain, SweepRun
 from pacgibbs.sweeps.signature import matches
 from pacgibbs.sweeps.subject import subject_of
-from pacgibbs.validation import checked, one_confidence, one_of, positive, probability, whole_number
 
+MOST_RUNS = 100_000
 _MOST_WARNINGS = 6  # the table has the rest
 
 
@@ -110,9 +118,7 @@ def sweep(
     _require_room(per_point * math.prod(map(len, axes)))
     grid = None if alphas is None else _axis("alphas", positive("alphas", alphas))
 
-    options = Options(
-        min(axes[1]), independent_weights, classes, standardise, single_output, loss=loss
-    )
+    options = Options.among(locals(), prior_ratio=min(axes[1]), device="cpu", progress=False)
     examples = gathered(data, independent_examples, progress)
     tested = None if test is None else gathered(test, True, progress, examples.findings.columns)
     subject, problem = subject_of(factory, examples, tested, options)
@@ -199,9 +205,11 @@ def _warn(table: pd.DataFrame) -> None:
     for sentence in (*lost, *(sentence for said in table.warnings for sentence in said)):
         kinds.setdefault(re.sub(r"\d[\d.e+-]*", "", sentence), []).append(sentence)
     for alike in sorted(kinds.values(), key=len, reverse=True)[:_MOST_WARNINGS]:
-        example = ", such as this" * (len(set(alike)) > 1)
-        where = f"In {len(alike)} of {len(table)} rows{example}: "
-        shared = len(alike) == len(table) and not example
-        warn_caller(where * (not shared) + alike[0])
+        if len(set(alike)) > 1:
+            warn_caller(f"In {len(alike)} of {len(table)} rows, such as this: {alike[0]}")
+        elif len(alike) < len(table):
+            warn_caller(f"In {len(alike)} of {len(table)} rows: {alike[0]}")
+        else:
+            warn_caller(alike[0])
     if len(kinds) > _MOST_WARNINGS:
         warn_caller(f"There are {len(kinds) - _MOST_WARNINGS} more warnings, in the table.")

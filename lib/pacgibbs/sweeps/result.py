@@ -10,25 +10,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from torch import nn
 
-from pacgibbs import plots
-from pacgibbs.experiments import tables
-from pacgibbs.printing import chance, rounded_up
+from pacgibbs.experiments import plots, tables
+from pacgibbs.support.printing import as_latex, chance, rounded_up
+from pacgibbs.support.validation import one_of
 from pacgibbs.sweeps.records import Records
 from pacgibbs.sweeps.rows import NO_BOUND
-from pacgibbs.validation import one_of
 
 _POINT = ["measure", "prior_ratio", "beta", "alpha"]
-_LATEX = {c: rf"\{c}" for c in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "*": "{*}",
-    "\n": " ",
-}
 _SYMBOLS = {"alpha": "α", "beta": "β"}
 _LACKING = {
     "negative_budget": "a negative budget",
@@ -136,12 +124,12 @@ class Sweep:
         for ratio, block in summary.groupby("prior_ratio", sort=False):
             alphas = (rf"$\alpha = {a:.{'3g' if a < 1e3 else '0f'}}$" for a in block.alpha.unique())
             title = f"{quantity.replace('_', ' ').capitalize()}, {_prior(ratio)}"
-            lines += [r"\hline", _line(_escaped(title), r"$\beta$", *alphas), r"\hline"]
+            lines += [r"\hline", _line(as_latex(title), r"$\beta$", *alphas), r"\hline"]
             for (measure, beta), own in block.groupby(
                 ["measure", "beta"], sort=False, dropna=False
             ):
                 given = "--" if pd.isna(beta) else f"{beta:g}"
-                lines.append(_line(_escaped(measure), given, *map(cell, own.itertuples())))
+                lines.append(_line(as_latex(measure), given, *map(cell, own.itertuples())))
         note = " ".join(self._notes(r"$\delta$", r"$^\dagger$"))
         footer = rf"\multicolumn{{{width}}}{{p{{0.9\linewidth}}}}{{\footnotesize {note}}}"
         start = rf"\begin{{tabular}}{{l{'r' * (width - 1)}}}"
@@ -150,15 +138,19 @@ class Sweep:
     def _overlaid(self, axes: Axes, summary: pd.DataFrame, x: str) -> Figure:
         if x == "alpha":
             summary = summary.assign(beta=summary.beta.mask(summary.measure.map(self._is_risk), -1))
-        by, names = ["measure", "prior_ratio", *["beta"] * (x == "alpha")], []
+        by, names = ["measure", "prior_ratio"], []
+        if x == "alpha":
+            by.append("beta")
         curves = summary.drop_duplicates(_POINT).groupby(by, sort=False)
         for series, ((measure, ratio, *beta), curve) in enumerate(curves):
             plots.curves(axes, curve.sort_values(x), x, series)
-            details = [_prior(ratio)] * (summary.prior_ratio.nunique() > 1)
+            details = [_prior(ratio)] if summary.prior_ratio.nunique() > 1 else []
             details += [f"β = {each:g}" for each in beta if each >= 0]
             names.append(", ".join([self._shown(measure), *details]))
         dashed = Line2D([], [], color=plots.GREY, linestyle="--", label="test risk")
-        handles = plots.series_entries(names) + [dashed] * int(summary.test_risk_mean.notna().any())
+        handles = plots.series_entries(names)
+        if summary.test_risk_mean.notna().any():
+            handles.append(dashed)
         # Given apart, since a legend passes over a handle whose own label starts with "_".
         axes.legend(handles, [str(each.get_label()) for each in handles])
         _mark(axes, x)
@@ -219,10 +211,6 @@ def _mark(axes: Axes, x: str) -> None:
 
 def _prior(ratio: float) -> str:
     return f"prior on {ratio:.0%}" if ratio else "no prior data"
-
-
-def _escaped(text: str) -> str:
-    return text.translate(str.maketrans(_LATEX))
 
 
 def _line(*cells: str) -> str:

@@ -7,12 +7,13 @@ import pandas as pd
 
 from pacgibbs.annealing.chain import price
 from pacgibbs.bounds import kl_inverse
+from pacgibbs.campaign.table import tabulate
 from pacgibbs.certificates import checks, sgld
 from pacgibbs.certificates.explanation import LEARNED_NOTHING
 from pacgibbs.certificates.issuing import blind_total
 from pacgibbs.experiments import tables
 from pacgibbs.intake.problem import training_context
-from pacgibbs.randomness import stream
+from pacgibbs.support.randomness import stream
 from pacgibbs.sweeps.records import Records
 from pacgibbs.sweeps.runs import SweepChain
 
@@ -31,7 +32,7 @@ NO_BOUND = {
 
 def table_of(records: Records, betas: list[Any], delta: float) -> pd.DataFrame:
     """`warnings` holds a tuple of sentences for each row."""
-    runs = tables.tabulate((run, records.found.get(key)) for key, run in records.runs.items())
+    runs = tabulate((run, records.found.get(key)) for key, run in records.runs.items())
     sampled = isinstance(next(iter(records.runs.values())), SweepChain)
     rows = _sampled(runs, records, delta) if sampled else _certified(runs, records, delta)
     why = rows.status.mask(rows.negative_budget, "negative_budget")
@@ -84,9 +85,8 @@ def _sampled(chains: pd.DataFrame, records: Records, delta: float) -> pd.DataFra
             alike = (
                 not row.prior_ratio and row.measure not in ("dist_fro", "dist_l2") and not row.code
             )
-            found += sgld.disagreement(
-                alike * row.alpha * (row.nu - nu), row.sample_error, error, len(one)
-            )
+            mu_gap = row.alpha * (row.nu - nu) if alike else 0.0
+            found += sgld.disagreement(mu_gap, row.sample_error, error, len(one))
         return tuple(dict.fromkeys((*shared, *found)))
 
     return rows.assign(warnings=[said(row) for row in rows.itertuples()])

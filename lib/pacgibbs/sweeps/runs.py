@@ -14,18 +14,19 @@ from torch import Tensor, nn
 from pacgibbs.campaign.run import Arrays, Outcome, Run
 from pacgibbs.certificates import annealed
 from pacgibbs.certificates.certificate import Certificate, CertificateWarning
-from pacgibbs.devices import exact_float32
-from pacgibbs.gibbs import Nu, Setting, nu_of, objective_of, summary
+from pacgibbs.engine.chains import sample
+from pacgibbs.engine.devices import exact_float32
+from pacgibbs.engine.objective import Setting, TaskNu, nu_of, objective_of, summary
+from pacgibbs.engine.task import Split, Task
 from pacgibbs.intake.copying import private_copy
 from pacgibbs.intake.digest import CustomMeasure
 from pacgibbs.intake.module import ModuleModel
 from pacgibbs.intake.problem import Problem, scored_rows, split_for, split_order, training_context
 from pacgibbs.protocols import PROTOCOLS
-from pacgibbs.randomness import stream
-from pacgibbs.sampler import BATCH_SIZE, sample
+from pacgibbs.sampler import BATCH_SIZE
+from pacgibbs.support.randomness import stream
 from pacgibbs.sweeps.signature import OtherCodeError, Signature, matches, signature_of
 from pacgibbs.sweeps.subject import Subject
-from pacgibbs.task import Split, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +90,7 @@ class SweepRun(Run):
         return (self.prior_ratio, self.seed) if reads else None
 
     @property
-    def nu(self) -> Nu:
+    def nu(self) -> TaskNu:
         measure = self.measure if isinstance(self.measure, str) else self.measure.function
         has_test = self.subject.test is not None and self.kind == "sweep_chain"
         return nu_of(measure, self.beta, PROTOCOLS[self.protocol], has_test)

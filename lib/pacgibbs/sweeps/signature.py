@@ -12,12 +12,13 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from pacgibbs.gibbs import Nu
+from pacgibbs.engine.chains import Batch
+from pacgibbs.engine.objective import TaskNu
+from pacgibbs.engine.streams import OwnStreams
 from pacgibbs.intake.calling import as_matrix
 from pacgibbs.intake.copying import private_copy
 from pacgibbs.intake.problem import Problem, training_context
-from pacgibbs.randomness import seeded, stream
-from pacgibbs.sampler import Batch
+from pacgibbs.support.randomness import seeded, stream
 
 Signature = list[list[float]]  # for each quantity: its size, and two random projections
 
@@ -26,7 +27,7 @@ class OtherCodeError(RuntimeError):
     """A worker's model or measure computes something else than the caller's."""
 
 
-def signature_of(trial: Problem, nu: Nu, seed: int = 0) -> Signature:
+def signature_of(trial: Problem, nu: TaskNu, seed: int = 0) -> Signature:
     """At an initialisation and at much larger weights: the outputs, losses and gradients."""
     task, index, train = trial.task, trial.task.train.every, trial.task.train
     with training_context(stream("signature")):
@@ -38,7 +39,7 @@ def signature_of(trial: Problem, nu: Nu, seed: int = 0) -> Signature:
             scores = task.scores(weights, train)
             with seeded(stream("signature", seed)):  # a measure may be random
                 value = evaluate(
-                    row, reference[None], Batch(index[:1], index[None], [stream(seed)])
+                    row, reference[None], Batch(index[:1], index[None], OwnStreams([stream(seed)]))
                 )
             slopes = [
                 torch.autograd.grad(each, row)[0] for each in (value, task.loss(row, index[None]))

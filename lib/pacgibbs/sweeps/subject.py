@@ -12,7 +12,7 @@ from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.labels import Labels
 from pacgibbs.intake.problem import Options, Problem, prepare, split_order, training_context
 from pacgibbs.intake.usercode import is_users
-from pacgibbs.randomness import stream
+from pacgibbs.support.randomness import stream
 
 _TRIAL = 64
 # Such a loss was given other labels up to release 0.3.0, whose records must not be found.

@@ -1,0 +1,261 @@
+"""A model with its examples: the one place where networks are shown to a measure, and scored."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from pacgibbs.data import Data, load
+from pacgibbs.engine.backends import Backend
+from pacgibbs.engine.chains import Batch
+from pacgibbs.engine.devices import following
+from pacgibbs.engine.gpu_norms import MOST_LAYERS, OnGpu
+from pacgibbs.engine.model import Model
+from pacgibbs.engine.model.paper import PaperModel
+from pacgibbs.measures import Hypotheses, Measure
+from pacgibbs.protocols import Protocol
+
+# ν for each row of the weights, given each row's reference.
+Evaluation = Callable[[Tensor, Tensor, Batch], Tensor]
+_REMEMBERED = 8
+
+
+@dataclass(frozen=True)
+class Split:
+    inputs: Any
+    labels: Tensor
+
+    @property
+    def every(self) -> Tensor:
+        return torch.arange(len(self.labels), device=self.labels.device)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One network's smooth loss, counted loss and logits on each example, in float64."""
+
+    loss: Tensor
+    error: Tensor
+    logits: Tensor
+
+    def on(self, index: Tensor) -> "Scores":
+        return Scores(self.loss[index], self.error[index], self.logits[index])
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    model: Model
+    train: Split
+    test: Split | None = None
+    _recent: dict[bytes, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def scores(self, weights: Tensor, split: Split, index: Tensor | None = None) -> Scores:
+        index = split.every if index is None else index
+        logits = self.model.scores(weights[None], split.inputs, index[None])[0].double()
+        labels, losses = split.labels[index], self.model.losses
+        return Scores(losses.smooth(logits, labels), losses.counted(logits, labels), logits)
+
+    def errors(self, weights: Tensor, split: Split) -> Tensor:
+        """Many networks' 0-1 losses [networks, examples], as `scores` gives them for one."""
+        parts = []
+        for some in weights.split(64 if weights.is_cuda else 1):
+            logits = self.model.scores(some, split.inputs, split.every.expand(len(some), -1))
+            parts.append(self.model.losses.counted(logits, split.labels))
+        return torch.cat(parts)
+
+    def loss(self, weights: Tensor, index: Tensor, factors: Tensor | None = None) -> Tensor:
+        """Each row's smooth loss on its training examples."""
+        return self.model.loss(weights, self.train.inputs, self.train.labels, index, factors)
+
+    def on_batch(
+        self, weights: Tensor, reference: Tensor, batch: Batch, protocol: Protocol
+    ) -> Hypotheses:
+        """The chains as a measure sees them at one step of sampling."""
+        index = cache(lambda: self.test_batch(batch))
+        return self.stepping(self.model.in_use(weights), reference, batch.examples, index, protocol)
+
+    def all_scores(self, weights: Tensor) -> tuple[Scores, Scores | None]:
+        """On all the training examples, and on the test set.
+
+        The last few are kept, since many chains share a uniform draw or an h_SGD.
+        """
+        key = weights.detach().cpu().numpy().tobytes()
+        found = self._recent.pop(key, None) or (
+            self.scores(weights, self.train),
+            self.scores(weights, self.test) if self.test else None,
+        )
+        self._recent[key] = found
+        if len(self._recent) > _REMEMBERED:
+            del self._recent[next(iter(self._recent))]
+        return found
+
+    def whole(
+        self,
+        measure: Measure,
+        weights: Tensor,
+        reference: Tensor,
+        index: Tensor,
+        protocol: Protocol,
+        scores: Scores | None = None,
+        test_scores: Scores | None = None,
+    ) -> float:
+        """A measure's value in a bound: on the whole sample `index`, where the network has
+        `scores`. It is in float64 if the measure allows, since α multiplies it.
+        """
+        model, x, labels = self.model, self.train.inputs, self.train.labels[index]
+        known = cache(lambda: scores or self.scores(weights, self.train, index))
+        tested = cache(lambda: test_scores or self.scores(weights, self.test_set))
+
+        def value(dtype: torch.dtype) -> float:
+            def logits(row: Tensor) -> Tensor:
+                kept = known().logits[None].to(row.dtype)
+                return model.known_logits(kept, row, x, index[None]).to(dtype)
+
+            def test_risk() -> Tensor:
+                return tested().loss.mean().reshape(1).to(dtype)
+
+            row = model.in_use(weights).detach().to(dtype)[None].requires_grad_()
+            layers, through = self.through_layers(row)
+            own = cache(partial(logits, through))
+            h = self.hypotheses(
+                *(row, reference.to(dtype)[None], index[None], protocol, test_risk),
+                risk=cache(lambda: model.losses.smooth(own()[0], labels).mean(0, True)),
+                logits=own,
+                layers=layers,
+            )
+            return float(value_of(measure, h).detach())
+
+        with torch.enable_grad(), twice_differentiable():
+            try:
+                return value(torch.float64)
+            except RuntimeError:  # the measure multiplies by float32 matrices of its own
+                return value(weights.dtype)
+
+    def test_batch(self, batch: Batch) -> Tensor:
+        return batch.streams.integers(len(self.test_set.labels), batch.examples.shape[1])
+
+    def stepping(
+        self,
+        weights: Tensor,
+        reference: Tensor,
+        index: Tensor,
+        test_index: Callable[[], Tensor],
+        protocol: Protocol,
+    ) -> Hypotheses:
+        def test_risk() -> Tensor:
+            return self.model.loss(
+                weights, self.test_set.inputs, self.test_set.labels, test_index()
+            )
+
+        return self.hypotheses(weights, reference, index, protocol, cache(test_risk))
+
+    def through_layers(self, row: Tensor) -> tuple[Mapping[str, Tensor], Tensor]:
+        """The layers, and the same weights made from them: a risk then has a gradient in both."""
+        layers = self.model.layers(row)
+        return layers, self._row(layers, row)
+
+    def _row(self, given: Any, like: Tensor) -> Tensor:
+        """Weights that a measure passes in: flat, or by name as in `h.layers`."""
+        if isinstance(given, Mapping):
+            given = torch.cat([given[name].flatten() for name in self.model.shapes])
+        if not isinstance(given, Tensor) or given.numel() != like.numel():
+            raise ValueError(
+                f"weights must be like h.weights, of shape {tuple(like.shape)}, or like h.layers"
+            )
+        return given.reshape(like.shape).to(like.device)
+
+    def hypotheses(
+        self,
+        weights: Tensor,
+        reference: Tensor,
+        index: Tensor,
+        protocol: Protocol,
+        test_risk: Callable[[], Tensor],
+        risk: Callable[[], Tensor] | None = None,
+        logits: Callable[[], Tensor] | None = None,
+        layers: Mapping[str, Tensor] | None = None,
+    ) -> Hypotheses:
+        """The last three are given where they are known already."""
+        model, x, y = self.model, self.train.inputs, self.train.labels
+        known: dict[str, Tensor] = {}
+
+        def risk_of(other: Any = None) -> Tensor:
+            if other is not None:
+                return model.loss(self._row(other, weights), x, y, index).to(weights.dtype)
+            if "risk" not in known:
+                known["risk"] = risk() if risk else model.loss(weights, x, y, index)
+            return known["risk"]
+
+        def logits_of(other: Any = None) -> Tensor:
+            if other is not None:
+                return _only(model.logits(self._row(other, weights), x, index)).to(weights.dtype)
+            if "logits" not in known:
+                known["logits"] = _only(logits() if logits else model.logits(weights, x, index))
+            return known["logits"]
+
+        sizes = model.layer_sizes(protocol.splits_biases)
+        kind = OnGpu if weights.is_cuda and len(sizes) <= MOST_LAYERS else Hypotheses
+        return kind(
+            weights=weights,
+            reference=reference,
+            layer_sizes=sizes,
+            risk=risk_of,
+            test_risk=test_risk,
+            response_to_ones=lambda values: model.response_to_ones(values.to(weights.device), x),
+            logits=logits_of,
+            _layers=lambda: layers or model.layers(_only(weights)),
+            _inputs=lambda: model.inputs(x, _only(index)),
+            _labels=lambda: y[_only(index)],
+        )
+
+    @property
+    def test_set(self) -> Split:
+        if self.test is None:
+            raise ValueError("the measure reads test_risk, but there is no test set")
+        return self.test
+
+
+def twice_differentiable() -> AbstractContextManager[Any]:
+    """The fused kernels for attention have no second derivative."""
+    return sdpa_kernel(SDPBackend.MATH)
+
+
+def _only(rows: Tensor) -> Tensor:
+    if len(rows) != 1:
+        raise ValueError("this measure reads one network, so it needs `one_at_a_time`")
+    return rows.squeeze(0)
+
+
+def value_of(measure: Measure, h: Hypotheses) -> Tensor:
+    with following(h.weights.device):
+        value: Any = measure(h)
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        found = getattr(value, "dtype", type(value).__name__)
+        raise ValueError(f"the measure must return a differentiable float tensor, not {found}")
+    if value.numel() != 1:
+        raise ValueError(f"the measure must return a scalar, not shape {tuple(value.shape)}")
+    return value.reshape(1)
+
+
+def roughened(task: Task) -> Task:
+    """The same on tensor cores, if there are any. Nothing that it computes may enter a bound."""
+    if not isinstance(task.model, PaperModel) or task.model.rough is task.model.backend:
+        return task
+    return Task(PaperModel(task.model.rough), task.train, task.test)
+
+
+def load_task(data: Data, backend: Backend) -> Task:
+    train, test = (
+        Split(*(torch.from_numpy(array).to(backend.device) for array in (part.images, part.labels)))
+        for part in load(data)
+    )
+    return Task(PaperModel(backend), train, test)

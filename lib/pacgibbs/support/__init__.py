@@ -1,0 +1,1 @@
+"""Plumbing that knows neither paper: argument checks, files, progress and named randomness."""

@@ -1,3 +1,0 @@
-"""The release, as records, certificates and a cluster's workers name it."""
-
-VERSION = "0.3.0"
