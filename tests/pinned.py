@@ -5,10 +5,11 @@ from dataclasses import replace
 from pacgibbs.data import Data
 from pacgibbs.engine.traits import NORMS
 from pacgibbs.experiments import grids
-from pacgibbs.experiments.audit_runs import CertificateRun, ProbeRun
+from pacgibbs.experiments.audit_runs import CertificateRun
 from pacgibbs.experiments.profiles import SMOKE
 from pacgibbs.experiments.runs import SgdRun
 from pacgibbs.experiments.small_data_runs import SCALES
+from tools.notebooks import drawing
 
 DATA = Data("mnist", "sample", 200)
 SCALE = replace(SMOKE, data=(DATA,))
@@ -33,11 +34,12 @@ def pinned_runs():
         SgdRun(data=DATA, seed=0, most_epochs=2),
         grids.predictors(SCALE, "released")[0],
     )
+    probe = drawing("audit_neural").definitions({"profile": "smoke"})["ProbeRun"]
     runs += [
-        ProbeRun(data=DATA, sgd=sgd, predictor=predictor, stand_in=s, step_size=1e-3, lengths=(2,))
+        probe(data=DATA, sgd=sgd, predictor=predictor, stand_in=s, step_size=1e-3, lengths=(2,))
         for s in ("normalised", "untrained", "constant")
     ]
-    runs += grids.rankings(SCALE, "released")
+    runs += drawing("measure_ranks").grid({"profile": "smoke"})[:1]
     short = {"data": DATA, "seed": 0, "epochs": 1, "least_steps": 6}
     runs += [CertificateRun(certifier=c, **short) for c in ("holdout", "gaussian", "stuck")]
     runs += [

@@ -10,11 +10,12 @@ import torch
 from pacgibbs import binomial_tail_bound, certify_gaussian, gibbs_bound, network
 from pacgibbs.data import load
 from pacgibbs.experiments import audit, grids, tables
-from pacgibbs.experiments.audit_runs import CertificateRun, ProbeRun
+from pacgibbs.experiments.audit_runs import CertificateRun
 from pacgibbs.experiments.profiles import SMOKE
 from pacgibbs.experiments.runs import SgdRun
 from pacgibbs.intake.digest import custom_measure
 from tests.conftest import TINY, compute_here
+from tools.notebooks import drawing
 
 ONE = replace(SMOKE, data=(TINY,))
 SOURCE = """
@@ -101,7 +102,8 @@ def test_the_hold_out_model_is_the_centre_of_the_gaussians_prior():
 def test_a_constant_measure_diffuses_as_brownian_motion_does(store):
     shared = dict(data=TINY, sgd=SgdRun(data=TINY, seed=0, most_epochs=1), lengths=(4, 25))
     shared["predictor"] = grids.predictors(ONE, "released")[0]
-    runs = [ProbeRun(stand_in="constant", step_size=step, **shared) for step in (1e-3, 0.1)]
+    probe = drawing("audit_neural").definitions({"profile": "smoke"})["ProbeRun"]
+    runs = [probe(stand_in="constant", step_size=step, **shared) for step in (1e-3, 0.1)]
     compute_here(runs, store)
     for run in runs:
         found = store.read(run).measurements

@@ -1,5 +1,6 @@
 """A loop that is stopped and taken up again ends as an unbroken one does."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -168,3 +169,18 @@ def test_a_run_that_is_killed_twice_gives_the_record_of_an_unbroken_one(kind, st
     for run in runs:
         assert store.read(run).measurements == unbroken.read(run).measurements
         np.testing.assert_equal(store.read_weights(run), unbroken.read_weights(run))
+
+
+def test_a_checkpoint_of_release_0_3_resumes(store, monkeypatch):
+    runs = SCALES["smoke"].convex_runs()[:1]
+    ((unbroken, _),) = worker.execute(runs, {}, "cpu")
+    store.prepare()
+    (folder := store.checkpoint_folder(runs)).mkdir(parents=True)
+    shutil.copy(ROOT / "tests" / "stored" / "checkpoint_format_1.npz", folder / "loop-0.npz")
+    restore, resumed = checkpoints._restore, []
+    monkeypatch.setattr(
+        checkpoints, "_restore", lambda *a: resumed.append(restore(*a)) or resumed[-1]
+    )
+    ((record, _),) = attempt(runs, store, budget=float("inf"))
+    assert resumed == [1]
+    assert record.measurements["bounds"] == pytest.approx(unbroken.measurements["bounds"], abs=1e-5)

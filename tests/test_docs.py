@@ -5,15 +5,15 @@ import subprocess
 import sys
 
 import pytest
-import torch
+from scipy.stats import beta
 
 import pacgibbs
-from pacgibbs.support.randomness import stream
+from pacgibbs.engine.traits import BUILT_IN
 from pacgibbs.sweeps.result import Sweep
 from tools.notebooks import ROOT
 
 
-@pytest.mark.parametrize("name", pacgibbs.__all__)
+@pytest.mark.parametrize("name", sorted(set(pacgibbs.__all__) - {"measures"}))
 def test_each_public_call_explains_its_arguments_and_has_an_example_that_runs(
     name, tmp_path, monkeypatch, workers_here
 ):
@@ -44,15 +44,28 @@ def test_the_results_explain_their_fields_and_methods(kind):
             assert unexplained(getattr(kind, name)) == []
 
 
+README = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+
+
+def test_the_readme_draws_a_model_and_bounds_it_in_25_lines():
+    exec(README[0], names := {})
+    assert len(README[0].splitlines()) <= 25 and names["error"] < 0.15 < names["bound"] < 0.6
+
+
+def test_the_manual_names_every_built_in_measure_as_a_function():
+    text = (ROOT / "docs" / "library.md").read_text("utf-8")
+    assert all(
+        f"`{name}`" in text and callable(getattr(pacgibbs.measures, name)) for name in BUILT_IN
+    )
+
+
 def test_the_readmes_certificate_is_short_and_runs(capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    example = README[1]
     exec(example, namespace := {})
     certificate = namespace["certificate"]
     assert len(example.splitlines()) <= 10 and certificate.rigorous and certificate.bound < 0.1
-    new = torch.randn(20_000, 8, generator=stream("new"))
-    assert (
-        certificate.model(new).argmax(1) != new[:, :3].argmax(1)
-    ).float().mean() < certificate.bound
+    errors = (namespace["model"].predict(namespace["x_test"]) != namespace["y_test"]).sum()
+    assert certificate.bound == pytest.approx(beta.ppf(0.95, errors + 1, certificate.n - errors))
     assert "error rate at most" in capsys.readouterr().out
 
 

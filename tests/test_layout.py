@@ -6,6 +6,14 @@ import re
 import subprocess
 import sys
 
+import pytest
+import torch
+
+from pacgibbs import gibbs_bound, sampler
+from pacgibbs.engine.chains import Row, run_epoch
+from pacgibbs.engine.objective import Setting, nu_of, objective_of
+from pacgibbs.protocols import RELEASED
+from pacgibbs.support.randomness import stream
 from tools.notebooks import ROOT
 
 LIBRARY = ROOT / "lib" / "pacgibbs"
@@ -32,11 +40,13 @@ def imported_by(path):
                 yield whole if whole in FILES else whole.rpartition(".")[0]
 
 
+METHOD = rows_of(LAYOUT.partition("### Around it")[0])
 IMPORTS = {name: set(imported_by(path)) - {name} for name, path in FILES.items()}
 
 
 def test_imports_run_down_the_table_in_the_docs():
-    depth = {name: place for place, row in enumerate(rows_of(LAYOUT)) for name in row}
+    *above, support = rows_of(LAYOUT.partition("### Around it")[2].partition("\n## ")[0])
+    depth = {name: place for place, row in enumerate([*above, *METHOD, support]) for name in row}
     assert depth.keys() == {name.partition(".")[0] for name in FILES}
     upward = [
         (name, other)
@@ -51,31 +61,77 @@ def test_no_files_import_each_other_in_a_circle():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(FILES)
 
 
-SAMPLING = """
+ALONE = """
 import importlib, sys
-for name in sys.argv[1:]:
+for name in sys.argv[2:]:
     importlib.import_module("pacgibbs." + name)
 
-from pacgibbs.engine.backends import choose_backend
-from pacgibbs.data import Data
-from pacgibbs.engine.objective import Setting, nu_of, objective_of
-from pacgibbs.protocols import PROTOCOLS
-from pacgibbs.support.randomness import stream
-from pacgibbs.engine.chains import sample
-from pacgibbs.engine.task import load_task
+import torch
+from pacgibbs import PaperNetwork, gibbs_bound, hypothesis_of, measures, sgld
 
-task, rules = load_task(Data("mnist", "sample", 640), choose_backend("cpu")), PROTOCOLS["released"]
-every, nu = task.train.every, nu_of("dist_l2", 0.99, rules)
-setting = Setting(task, rules, every, every[:0], lambda role: task.model.initial(stream(role)))
-chain = setting.chain("posterior", 1e5, "seed")
-(draw,) = sample(objective_of(nu, [setting], [chain]), [chain], rules.schedule, 3)
-assert setting.value(nu, draw.weights, every) < setting.value(nu, chain.start, every)
+x, y, batches, noises, start, reference, h_prime = torch.load(sys.argv[1])
+model = PaperNetwork()
+
+
+def nu(weights, batch):
+    h = hypothesis_of(model, x[batch], y[batch], weights, reference)
+    return 0.99 * measures.risk(h) + 0.01 * measures.dist_l2(h)
+
+
+end = sgld(nu, start, batches, alpha=200, step_size=0.05, generator=iter(noises))
+c = 200 * (nu(h_prime, slice(None)) - nu(end, slice(None))).item()
+error = (hypothesis_of(model, x, y, end).logits().argmax(1) != y).double().mean().item()
+torch.save((end, float(gibbs_bound(error, c, len(y), 0.05))), sys.argv[1])
 print(*{name.split(".")[1] for name in sys.modules if name.startswith("pacgibbs.")})
 """
 
 
-def test_the_core_samples_without_loading_anything_above_it():
-    core = {name for row in rows_of(LAYOUT.partition("The core is the rest")[2]) for name in row}
-    modules = [name for name in FILES if name.partition(".")[0] in core]
-    loaded = subprocess.check_output([sys.executable, "-c", SAMPLING, *modules], text=True)
-    assert set(loaded.split()) == core and "intake" not in core
+def test_the_method_alone_gives_the_engines_chain_and_bound(task, tmp_path, monkeypatch):
+    every, nu = task.train.every, nu_of("dist_l2", 0.99, RELEASED)
+    setting = Setting(
+        task, RELEASED, every, every[:0], lambda role: task.model.initial(stream(role))
+    )
+    chain, batches, noises = setting.chain("posterior", 200, "seed"), [], []
+    objective, step = objective_of(nu, [setting], [chain]), sampler.langevin_step
+
+    def watched_objective(weights, batch):
+        batches.append(batch.examples[0].clone())
+        return objective(weights, batch)
+
+    def watched_step(*given):
+        noises.append(given[4][0].clone())
+        return step(*given)
+
+    monkeypatch.setattr(sampler, "langevin_step", watched_step)
+    ((end, _),) = run_epoch(watched_objective, [chain], [Row(0, chain.start, 0.05, "epoch")])
+    h_prime, reference = (task.model.initial(stream(role)) for role in ("other", "reference"))
+    c = 200 * (setting.value(nu, h_prime, every) - setting.value(nu, end, every))
+    bound = gibbs_bound(task.scores(end, task.train).error.mean().item(), c, len(every), 0.05)
+
+    given = task.train.inputs, task.train.labels, batches, noises, chain.start, reference, h_prime
+    torch.save(given, path := tmp_path / "chain.pt")
+    names = [name for row in METHOD for name in row]
+    loaded = subprocess.check_output([sys.executable, "-c", ALONE, path, *names], text=True)
+    assert set(loaded.split()) == {*names, "support"} and len(batches) > 2
+    own_end, own_bound = torch.load(path)
+    assert torch.allclose(own_end, end, atol=1e-5) and own_bound == pytest.approx(bound, abs=1e-5)
+
+
+def test_the_loose_files_are_the_method_and_know_of_no_device():
+    loose = {path.stem for path in LIBRARY.glob("*.py")} - {"__init__", "checkpoints"}
+    assert loose == {name for row in METHOD for name in row}
+    assert not [
+        name for name in loose if re.search("cuda|checkpoint", FILES[name].read_text("utf-8"))
+    ]
+
+
+def test_sgld_recovers_a_correlated_gaussian():
+    precision, mean = torch.tensor([[2.0, 1.0], [1.0, 3.0]]), torch.tensor([1.0, -2.0])
+
+    def nu(weights, batch):
+        return (((weights - mean) @ precision) * (weights - mean)).sum(1) / 2
+
+    settings = {"alpha": 5, "step_size": 0.01, "generator": stream("noise")}
+    ends = sampler.sgld(nu, torch.zeros(10_000, 2), range(500), **settings)
+    assert torch.allclose(ends.mean(0), mean, atol=0.015)
+    assert torch.allclose(ends.T.cov(), (5 * precision).inverse(), atol=0.006)

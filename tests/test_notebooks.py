@@ -2,10 +2,12 @@
 
 import ast
 import json
+import linecache
 import re
 import shutil
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -24,11 +26,12 @@ from pacgibbs.engine.traits import BUILT_IN, NORMS
 from pacgibbs.engine.zoo import start_and_order
 from pacgibbs.experiments import small_data_runs, tables
 from pacgibbs.experiments.gallery import Claim
+from pacgibbs.experiments.parameters import assigned_names
 from pacgibbs.experiments.study import PARAMETERS, Study, stem
 from pacgibbs.experiments.tables import published
 from tests.conftest import compute_here, execute_here
 from tools import figures, quotes
-from tools.notebooks import ROOT, Notebook, NotebookError, all_notebooks
+from tools.notebooks import ROOT, Notebook, NotebookError, all_notebooks, drawing
 
 NOTEBOOKS = all_notebooks()
 COMMITTED = ROOT / "paper_figures"
@@ -40,20 +43,18 @@ def cells(notebook, kind):
     return [cell for cell in every if cell.cell_type == kind]
 
 
-def drawing(number):
-    return next(notebook for notebook in NOTEBOOKS if number in notebook.figures)
-
-
 @every_notebook
 def test_parameters_are_literals_that_are_checked_and_used(notebook):
-    setup, first, second, *rest = cells(notebook, "code")
+    setup, *others = cells(notebook, "code")
+    first, second, *rest = others[bool(notebook.source("choices")) :]
     assert setup.source == NOTEBOOKS[0].source("setup") != ""
     assert first.source == notebook.source("parameters") and re.search(
         r"(check_parameters|Study\.of)\(globals\(\)", second.source
     )
-    defaults = {
-        node.targets[0].id: ast.literal_eval(node.value) for node in ast.parse(first.source).body
-    }
+    defaults = notebook.defaults
+    assert set(assigned_names(first.source)) == set(defaults)
+    visible = notebook.source("choices") or first.source
+    assert len([ast.literal_eval(node.value) for node in ast.parse(visible).body]) <= 6
     code = ast.parse("\n".join(cell.source for cell in (second, *rest)))
     used = {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
     assert set(defaults) <= used | set(PARAMETERS if "Study.of" in second.source else ())
@@ -122,7 +123,7 @@ def test_every_published_run_is_in_a_grid_and_has_a_record():
     store = Study(records=str(COMMITTED / "records")).store
     runs = figures.every_run(Study(), NOTEBOOKS)
     assert store.manifest() <= {run.key for run in runs if store.read(run)}
-    assert sum(path.stat().st_size for path in store.folder.glob("*/*.json")) < 20e6
+    assert sum(path.stat().st_size for path in store.folder.glob("*/*.json")) < 30e6
 
 
 def test_the_committed_figures_follow_from_the_records(tmp_path, monkeypatch, drawing_here):
@@ -163,18 +164,23 @@ def test_a_stale_number_is_noticed():
 
 
 def test_the_readmes_numbers_are_those_of_the_figures():
-    best = published("figure_02").groupby("dataset").bound_mean.min()
-    quoted = [f"{best[name]}:.3f" for name in DATASETS]
-    for network, method in (
-        ("paper", "annealed"),
-        ("scattering", "annealed"),
-        ("paper", "holdout"),
-    ):
+    def certificates(network, method):
         where = f"m=60000, network={network!r}, method={method!r}"
-        quoted += [f"plotted('certificates', dataset={name!r}, {where}):.3f" for name in DATASETS]
+        return [f"up(plotted('certificates', dataset={name!r}, {where})):.3f" for name in DATASETS]
+
     where = "learner=\"authors' CNN\", post_hoc='yes', N=30, quantity='bound'"
-    for method in ("catoni", "chernoff", "binomial_tail"):
-        quoted.append(f"plotted('small_data_meta', 'mean', method={method!r}, {where}).min():.3f")
+    quoted = [
+        f"plotted('small_data_meta', 'mean', method={method!r}, {where}).min():.3f"
+        for method in ("catoni", "binomial_tail")
+    ]
+    quoted += [
+        f"plotted('small_data_exact', n=30, method={method!r}, proportion={share}):.3f"
+        for method, share in (("catoni", 0.2), ("binomial_tail", 0.4))
+    ]
+    best = published("figure_02").groupby("dataset").bound_mean.min()
+    quoted += [f"{best[name]}:.3f" for name in DATASETS]
+    quoted += certificates("paper", "annealed") + certificates("prepared_scattering", "annealed")
+    quoted += certificates("paper", "holdout")
     assert quotes.stale((ROOT / "README.md").read_text("utf-8"), quoted, {}) == []
 
 
@@ -252,10 +258,10 @@ def test_figure_4s_d_norms_keep_the_published_test_risk():
 
 
 @pytest.mark.parametrize("number", range(8, 12))
-def test_the_neural_figures_have_every_predictor_and_seed_at_the_zoo_of_1000(number):
+def test_the_neural_figures_have_every_predictor_and_seed_at_the_papers_zoo(number):
     assert list(pd.read_csv(COMMITTED / f"figure_{number:02}.csv").runs) == [5] * 18
     entry = (COMMITTED / "README.md").read_text().split(f"## Figure {number}:")[1].split("## ")[0]
-    assert "learned from 1,000 trainings" in entry
+    assert "learned from 5,000 trainings" in entry and "not tested at" not in entry
 
 
 def test_the_small_data_bounds_reach_their_targets():
@@ -378,16 +384,32 @@ def test_each_notebook_ends_with_exercises_whose_folded_answers_check_something(
     assert {cell.source.partition("\n")[0] for cell in answers} == {"# The answer is folded here."}
 
 
-def test_the_index_places_every_numbered_statement():
+def linked_cell(name, identifier):
+    content = Notebook(ROOT / "notebooks" / name).content
+    (cell,) = (each for each in content["cells"] if each["id"] == identifier)
+    return "".join(cell["source"])
+
+
+def test_the_index_leads_to_the_very_cell_of_every_numbered_statement():
     index = "\n".join(cell.source for cell in cells(NOTEBOOKS[0], "markdown"))
     kinds = "Theorem|Definition|Corollary|Lemma|Proposition"
-    placed = set()
-    for row in re.findall(r"^\|.*\.ipynb.*", index.partition("## Where each")[2], re.M):
-        text = (ROOT / "notebooks" / re.search(r"\((\w+\.ipynb)\)", row)[1]).read_text("utf-8")
-        for kind, number in re.findall(rf"({kinds}) (\d+)", row):
-            assert re.search(rf"{kind[:7]}\w* (\d+(,| and) )*{number}\b", text), (kind, number)
-            placed.add(int(number))
-    assert placed == set(range(1, 24))
+    link = rf"\[({kinds}) (\d+)\]\((\w+\.ipynb)#cell-id=([\w-]+)\)"
+    papers = index.partition("## Where each")[2].split("## And those of Foong")
+    for text, numbers in zip(papers, (set(range(1, 24)), {3, 4}), strict=True):
+        found = re.findall(link, text)
+        for kind, number, *place in found:
+            assert re.search(rf"{kind[:7]}\w* (\d+(,| and) )*{number}\b", linked_cell(*place))
+        assert {int(number) for _, number, *_ in found} == numbers
+
+
+def test_every_link_into_a_notebook_names_a_cell():
+    """JupyterLab and the site spell a heading's anchor differently."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *(each.path for each in NOTEBOOKS)]
+    links = [
+        link for page in pages for link in re.findall(r"(\w+\.ipynb)#([\w=-]+)", page.read_text())
+    ]
+    assert len(links) > 40
+    assert all(linked_cell(name, anchor.removeprefix("cell-id=")) for name, anchor in links)
 
 
 def test_a_difference_gets_a_verdict_only_if_it_is_told_from_noise():
@@ -396,7 +418,7 @@ def test_a_difference_gets_a_verdict_only_if_it_is_told_from_noise():
     assert 0.92 < verdicts.count(None) / 400 < 0.98
     rows = [Claim.positive("", "", "", noise[0] + shift).row() for shift in (9, -9, 0)]
     assert [row.split(" | ")[-1] for row in rows] == [
-        f"{verdict} |" for verdict in ("holds", "does not hold", "not tested at this scale")
+        f"{verdict} |" for verdict in ("holds", "does not hold", "within noise")
     ]
 
 
@@ -418,3 +440,46 @@ def test_the_annealed_figures_have_three_seeds_and_four_values(name, axis):
     rows = pd.read_csv(COMMITTED / f"annealed_{name}.csv")
     assert (rows.runs >= 3).all()
     assert (rows.groupby("dataset")[axis].nunique() >= 4).all()
+
+
+def test_the_upright_digits_reach_their_target():
+    rows = pd.read_csv(COMMITTED / "certificates.csv").query("network == 'prepared_scattering'")
+    assert list(rows.runs) == [5, 5] and rows.rigorous.all() and (rows.prior_ratio == 0).all()
+    assert rows.set_index("dataset").bound_mean["mnist"] <= 0.031
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda each: each.path.stem)
+def test_a_figures_cell_draws_the_same_again_after_the_last_cell(notebook, monkeypatch):
+    import matplotlib.pyplot as plt
+
+    def pictures_of(source):
+        *statements, last = ast.parse(source).body
+        ends_in_value = isinstance(last, ast.Expr)
+        exec(
+            compile(ast.Module([*statements, *[last] * (not ends_in_value)], []), name, "exec"),
+            names,
+        )
+        shown = (
+            eval(compile(ast.Expression(last.value), name, "eval"), names)
+            if ends_in_value
+            else None
+        )
+        found = list(getattr(shown, "frames", {}).values())
+        for figure in map(plt.figure, plt.get_fignums()):
+            figure.canvas.draw()
+            found.append(bytes(figure.canvas.buffer_rgba()))
+        plt.close("all")
+        return found and [*found, repr(shown)]
+
+    monkeypatch.chdir(notebook.path.parent)
+    monkeypatch.setattr(plt, "show", lambda: None)
+    names, drawn = {"__name__": "__main__"}, {}
+    with plt.rc_context(), warnings.catch_warnings(action="ignore"):
+        for number, cell in enumerate(cells(notebook, "code")):
+            name = f"<cell {number} of {notebook.path}>"
+            linecache.cache[name] = (0, None, cell.source.splitlines(keepends=True), name)
+            if pictures := pictures_of(cell.source):
+                drawn[number] = cell.source, pictures
+        changed = [n for n, (source, first) in drawn.items() if pictures_of(source) != first]
+    assert not changed

@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 
+import pacgibbs
 from pacgibbs import Certificate, CertificateWarning, campaign, certify_holdout, sweep
 from pacgibbs.campaign import worker
 from pacgibbs.certificates import held, stored_json
@@ -186,3 +188,13 @@ def test_a_stray_folder_does_not_hide_the_records_and_none_does_not_start_the_gr
     monkeypatch.setattr("pacgibbs.experiments.study._PACKAGE", tmp_path)
     with pytest.raises(ValueError, match=r'clone it.*profile="quick"'):
         Study().table([])
+
+
+def test_what_torch_saved_of_release_0_3_opens():
+    from tests.across_pythons import X
+
+    saved = torch.load(Path(__file__).parent / "stored" / "saved_by_torch.pt", weights_only=False)
+    certificate, model, network = (saved[name] for name in ("certificate", "model", "network"))
+    assert certificate.covers(model) and model(X).shape == (len(X), 2)
+    assert isinstance(network, pacgibbs.PaperNetwork)
+    assert network(torch.ones(3, 28, 28)).shape == (3, 10)

@@ -28,6 +28,7 @@ if __name__ == "__main__":
     assert tables.corollary_4(study.table(runs), 0.05).bound.between(0.5, 1).all()
     assert len(tables.published("figure_02")) == 40
     train, _ = pacgibbs.data.load(study.scale.data[0])
+    assert 0 <= pacgibbs.Neural.pretrained("mnist").predict(pacgibbs.PaperNetwork()) < 0.05
     assert pacgibbs.certify_holdout(pacgibbs.PaperNetwork(), (train.images, train.labels)).n == 200
     print(pacgibbs.__file__, study.store.read(runs[0]).provenance["backend"])
 """

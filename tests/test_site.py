@@ -115,7 +115,8 @@ FAULTS = r"""() => {
         if (box == article || !box.scrollLeft) blame("cut off")(each);
         box.scrollLeft = 0;
     }
-    all("img").filter(each => !each.naturalWidth || each.closest("a")?.href != each.src)
+    all("img:not(.slider img)")
+        .filter(each => !each.naturalWidth || each.closest("a")?.href != each.src)
         .forEach(each => faults.push(`a picture does not open: ${each.src}`));
     return faults;
 }"""
@@ -179,6 +180,81 @@ def test_a_page_opens_with_its_figure_which_opens_at_full_size(page, address):
     assert claims.bounding_box()["y"] > page.locator(".cell_output img").bounding_box()["y"]
     picture.click()
     page.wait_for_url("**/*.png")
+    assert page.evaluate("document.images[0].naturalWidth") == 1400
+
+
+def test_a_notebook_can_be_downloaded_as_it_is(page, address):
+    notebook = all_notebooks()[4].path
+    visit(page, f"{address}/notebooks/{notebook.stem}.html")
+    with page.expect_download() as download:
+        page.get_by_text("Download the notebook").click()
+    assert download.value.path().read_bytes() == notebook.read_bytes()
+
+
+WITH_SLIDERS = [each.path for each in all_notebooks() if "slider(" in each.path.read_text("utf-8")]
+
+
+def each_position_shows_another_picture(page):
+    control, seen = page.locator(".slider input"), set()
+    control.wait_for(timeout=90_000)
+    control.press("Home")
+    for _ in range(positions := int(control.get_attribute("max")) + 1):
+        seen.add(
+            (page.locator(".slider img:visible").screenshot(), page.inner_text(".slider output"))
+        )
+        control.press("ArrowRight")
+    return [len(set(each)) for each in zip(*seen, strict=True)] == [positions] * 2
+
+
+def test_each_slider_changes_its_picture(page, address):
+    assert len(WITH_SLIDERS) == 2
+    for path in WITH_SLIDERS:
+        visit(page, f"{address}/notebooks/{path.stem}.html")
+        assert each_position_shows_another_picture(page)
+
+
+@pytest.mark.parametrize("width", [360, 375, 390])
+def test_on_a_phone_each_link_to_a_figure_lands_on_it(browser, address, width):
+    page = browser.new_page(viewport={"width": width, "height": 740})
+    visit(page, f"{address}/index.html")
+    links = page.eval_on_selector_all("article a[href*='#gallery']", "all => all.map(a => a.href)")
+    assert len(set(links)) >= 4
+    for link in set(links):
+        page.goto("about:blank")
+        visit(page, link)
+        top = page.evaluate("document.querySelector(':target').getBoundingClientRect().top")
+        assert -5 < top < 200, link
+    page.close()
+
+
+def test_the_explorer_keeps_its_choices_in_its_address(page, address):
+    def state():
+        page.evaluate("new Promise(done => setTimeout(done))")
+        return [page.input_value(f"#{name}") for name in choices], page.inner_text("#value-bound")
+
+    visit(page, f"{address}/explorer.html")
+    choices = {"dataset": "Fashion-MNIST", "measure": "DistL2", "prior_ratio": "0.5", "beta": "0.3"}
+    for name, value in choices.items():
+        page.select_option(f"#{name}", value)
+    choices["alpha"] = page.select_option("#alpha", index=1)[0]
+    page.fill("#delta", choices.setdefault("delta", "0.02"))
+    chosen, shared = state(), page.url
+    assert chosen[0] == list(choices.values())
+    page.reload()
+    assert state() == chosen
+    visit(page, f"{address}/index.html")
+    page.go_back()
+    assert state() == chosen
+    page.goto("about:blank")
+    visit(page, shared)
+    assert state() == chosen
+
+
+def test_the_explorers_margin_is_whole_when_the_complexity_is_negative(page, address):
+    visit(page, f"{address}/explorer.html")
+    parts = page.evaluate("summary([{error: 0.1, m: 1000, complexity: -9, test: 0.1}], 0.05)")
+    assert parts["margin"] == pytest.approx(pacgibbs.gibbs_bound(0.1, 0, 1000, 0.05) - 0.1)
+    assert parts["complexity"] < 0
 
 
 def test_the_home_pages_links_to_figures_and_code_lead_to_pages(folder):
@@ -190,7 +266,7 @@ def test_the_home_pages_links_to_figures_and_code_lead_to_pages(folder):
 def test_each_entry_of_the_reference_links_to_its_source_and_the_manual(page, address):
     visit(page, f"{address}/api.html")
     entries = page.locator("article section > dl.py")
-    assert entries.count() == len(pacgibbs.__all__) + 1  # and a sweep's result
+    assert entries.count() == len(pacgibbs.__all__)  # with a sweep's result, and without `measures`
     for entry in entries.all():
         assert entry.locator("> dt a[href*='_modules']").count() == 1, entry.inner_text()
         assert entry.locator("> dd a[href^='docs/']").count() == 1, entry.inner_text()
@@ -275,6 +351,8 @@ def lab(tmp_path_factory):
     private += ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
     private += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     folders = {f"JUPYTER_{name}_DIR": str(home) for name in ("RUNTIME", "CONFIG", "DATA")}
+    trusting = [sys.executable, "-m", "tools.trust"]
+    subprocess.run(trusting, cwd=ROOT, env=os.environ | folders, check=True)
     with (log := home / "log").open("w") as file:
         command = [sys.executable, "-m", "jupyterlab", *options, *private]
         server = subprocess.Popen(command, cwd=ROOT, env=os.environ | folders, stderr=file)
@@ -305,4 +383,29 @@ def test_in_jupyterlab_no_answer_can_be_read_before_it_is_opened(lab, browser):
     assert "617,231" not in page.inner_text("body")
     folded.first.locator(".jp-Placeholder-content").click()
     page.get_by_text("617,231").wait_for()
+    page.close()
+
+
+def open_in_lab(lab, browser, place, height):
+    page = browser.new_page(viewport={"width": 1280, "height": height})
+    page.route(lambda url: not url.startswith(lab), lambda route: route.abort())
+    page.goto(f"{lab}/lab/tree/notebooks/{place}?token=test&reset")
+    return page
+
+
+@pytest.mark.parametrize("path", WITH_SLIDERS, ids=lambda path: path.stem)
+def test_in_jupyterlab_each_slider_changes_its_picture(lab, browser, path):
+    """The notebook must be as git has it, or `make lab` does not trust it."""
+    page = open_in_lab(lab, browser, path.name, 4000)
+    assert each_position_shows_another_picture(page)
+    page.close()
+
+
+def test_in_jupyterlab_a_link_to_a_statement_lands_on_its_cell(lab, browser):
+    page = open_in_lab(lab, browser, "00_start_here.ipynb", 6000)
+    link = page.get_by_role("link", name="Theorem 17", exact=True)
+    link.wait_for(timeout=90_000)
+    link.click()
+    active = page.locator(".jp-Notebook:visible .jp-Cell.jp-mod-active", has_text="Theorem 17 then")
+    active.wait_for(timeout=60_000)
     page.close()

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.distributions import MultivariateNormal, kl_divergence
@@ -10,7 +11,6 @@ from torch.distributions import MultivariateNormal, kl_divergence
 from pacgibbs import catoni_bound, generic_bound, pac_bayes_kl_bound, unproven_kl_conjecture
 from pacgibbs.campaign.table import tabulate
 from pacgibbs.campaign.worker import execute
-from pacgibbs.experiments import small_data_tables
 from pacgibbs.experiments.small_data_runs import SCALES
 from pacgibbs.small_data import convex, gaussians, objectives, processes
 from pacgibbs.small_data.learner import Learner, meta_train, refine
@@ -18,6 +18,7 @@ from pacgibbs.small_data.settings import OBJECTIVES, SETTINGS, Cnn, Mlp, Recipe
 from pacgibbs.small_data.tasks import Tasks, balanced_functions, basis, draw_tasks
 from pacgibbs.support.randomness import stream
 from tests.conftest import DEVICES
+from tools.notebooks import drawing
 
 QUICK = SCALES["quick"]
 RECIPE = replace(QUICK.cnn_recipe, post_hoc_steps=30)
@@ -168,7 +169,9 @@ def test_every_objective_and_design_gives_bounds(objective, design, proportion, 
     run = SCALES["smoke"].meta_runs()[0]
     run = replace(run, objective=objective, design=DESIGNS[design], proportion=proportion)
     ((record, _),) = execute([run], {}, device)
-    rows = small_data_tables.per_task(tabulate([(run, record)]))
+    names = {"np": np, "pd": pd, "DELTA": 0.1}
+    exec(drawing("small_data_meta").source("tables"), names)
+    rows = names["per_task"](tabulate([(run, record)]))
     assert len(rows) == 16 * (1 + (objective == "test_set"))
     assert rows.bound.between(0, 1).all() and rows.risk.between(0, 1).all()
 

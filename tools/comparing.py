@@ -2,14 +2,17 @@
 
 Rounding differs between processors, and a chain then drifts to where another seed might have ended.
 So a run is judged against the range of its point's seeds. One run may leave that range by luck, but
-a fault moves every seed the same way. A point differs only if three of its seeds do so.
+a fault moves every seed the same way. A point differs only if all its seeds do so.
+
+The search for a step size can also fall the other way, and the chain is then not comparable.
+That is a fault only if it happens in most of the runs.
 """
 
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,12 +21,12 @@ from pacgibbs.campaign import Run, Store
 from pacgibbs.campaign.store import Record
 from tools.notebooks import Notebook
 
-CONFIRMING = 3
+CONFIRMING = 5
 _WIDTHS, _SHARE = 2, 0.1  # a range is widened by this many of its widths, and this share of a value
 _FLOORS = {"error": 0.02, "bound": 0.01}  # and by these, for a quantity whose name has the word
 _LEAST = 1e-3
 _MOST_SEEDS = 20  # of a zoo's many trainings
-_OF_A_CHAIN = "nu", "sample_error", "distance_moved", "dist_fro", "dist_l2", "par_norm", "sum_fro"
+_OF_A_CHAIN = "nu", "sample_error", "distance_moved", "dist_fro", "dist_l2", "par_norm"
 Values = dict[str, float]
 
 # Which of its notebook's runs a figure shows, where that is not all of them.
@@ -123,20 +126,35 @@ def do_agree(seeds: Sequence[Values]) -> bool:
     return bool((np.ptp(columns, axis=0) <= 0.15 * np.abs(columns).max(0) + 0.01).all())
 
 
-def false_alarm_rate(points: Iterable[Sequence[Values]]) -> float:
-    """For one point whose seeds agree: the share of cases in which three would confirm a fault.
+def departures_among(run: Run, new: Record, committed: Iterable[Record]) -> set[str]:
+    committed = list(committed)
+    if has_another_step(new, committed):
+        return set()
+    return departures(values_of(run, new), [values_of(run, each) for each in committed])
 
-    Three committed seeds play the new runs, and only the other two the committed ones. That
-    overstates it, since five give a wider range, and a repeat also shares its seed with one.
+
+def has_another_step(new: Record, committed: Iterable[Record]) -> bool:
+    steps = [each.measurements.get("step_size") for each in committed]
+    return new.measurements.get("step_size") not in steps
+
+
+def false_alarm_rate(points: Iterable[Mapping[Run, Record]]) -> float:
+    """The chance that a point whose five seeds agree confirms a fault by luck, by a bootstrap.
+
+    Both the committed and the new runs are drawn from the point's seeds. That errs on the high
+    side: draws with repeats span a narrower range, and a real repeat differs only by rounding.
     """
-    alarms = []
-    for seeds in (each for each in points if len(each) == 5):
-        for kept in combinations(range(5), 2):
-            committed = [seeds[i] for i in kept]
-            if do_agree(committed):
-                new = [departures(each, committed) for i, each in enumerate(seeds) if i not in kept]
-                alarms.append(bool(set.intersection(*new)))
-    return float(np.mean(alarms)) if alarms else np.nan
+    draws = Counter(frozenset(each) for each in product(range(CONFIRMING), repeat=CONFIRMING))
+    alarms, weights = [], []
+    for point in (each for each in points if len(each) == CONFIRMING):
+        run, records = next(iter(point)), list(point.values())
+        for drawn, weight in draws.items():
+            committed = [records[i] for i in drawn]
+            if do_agree([values_of(run, each) for each in committed]):
+                found = Counter(d for new in records for d in departures_among(run, new, committed))
+                alarms.append((max(found.values(), default=0) / CONFIRMING) ** CONFIRMING)
+                weights.append(weight)
+    return float(np.average(alarms, weights=weights)) if alarms else np.nan
 
 
 @dataclass(frozen=True)
@@ -148,6 +166,7 @@ class Repeat:
     new: Record
     departures: set[str]
     needed: int  # how many of its point's seeds must depart alike
+    has_another_step: bool = False
 
     @property
     def is_identical(self) -> bool:
@@ -162,9 +181,9 @@ def repeats_of(runs: Sequence[Run], new: Store, committed: Store) -> list[Repeat
     for run, record in again:
         if old := committed.read(run):
             own = points[point_of(run)] | {run: old}
-            seeds = [values_of(*each) for each in own.items()]
-            departed = departures(values_of(run, record), seeds)
-            found.append(Repeat(run, old, record, departed, min(CONFIRMING, len(seeds))))
+            departed = departures_among(run, record, own.values())
+            needed, other_step = min(CONFIRMING, len(own)), has_another_step(record, own.values())
+            found.append(Repeat(run, old, record, departed, needed, other_step))
     return found
 
 
@@ -179,6 +198,9 @@ def faults_of(repeats: Sequence[Repeat]) -> list[str]:
         if old and new and not run.needs and not np.isclose(new, old, 1e-3, 1e-5):
             found.append("ν at the prior's draw has changed")
         faults += [f"{each} in {run.kind} {run.key}" for each in sorted(found)]
+    searched = {point_of(r.run): r for r in repeats if "step_size" in r.old.measurements}.values()
+    if (moved := sum(each.has_another_step for each in searched)) > max(2, len(searched) / 2):
+        faults.append(f"{moved} of {len(searched)} points found another step size")
     return faults
 
 
@@ -192,8 +214,8 @@ def verdict_of(runs: Sequence[Run], repeats: Sequence[Repeat], why_not: str) -> 
         return f"differs ({count}): {faults[0]}"
     if all(each.is_identical for each in repeats):
         return f"identical ({count})"
-    if alone := sum(bool(each.departures) for each in repeats):
-        count += f"; {alone} outside, which fewer than {CONFIRMING} seeds confirm"
+    if alone := sum(bool(each.departures or each.has_another_step) for each in repeats):
+        count += f"; {alone} outside it, which other seeds do not confirm"
     return f"within the seeds' spread ({count})"
 
 

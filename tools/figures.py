@@ -68,7 +68,8 @@ def _say_price(study: Study, runs: Sequence[Run]) -> None:
     seconds = SECONDS_PER_COST * sum(run.cost for run in new)
     print(
         f"{len(new):,} runs are new, and the others have records. They take about "
-        f"{duration(seconds)} of one core, or more if the measure is slow. SEEDS and BUDGET limit that.",
+        f"{duration(seconds)} of one core, or more if the measure is slow. "
+        "SEEDS and BUDGET limit that.",
         flush=True,
     )
 
@@ -256,8 +257,7 @@ def draw(study: Study, drawings: Sequence[Drawing]) -> None:
     jobs = [
         partial(notebook.execute, given, ROOT / "build" / "notebooks" / notebook.path.name)
         for variant, notebook in drawings
-        if (given := overrides(replace(variant, output=output), notebook))
-        and (notebook.figures or not study.changes)
+        if (given := overrides(replace(variant, output=output), notebook)) and notebook.figures
     ]
     if jobs:
         print(f"Drawing {study.profile} figures with papermill ...", flush=True)

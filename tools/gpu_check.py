@@ -53,7 +53,7 @@ def run_tests() -> str:
     if not all(map(importlib.util.find_spec, ("pytest", "hypothesis", "sklearn"))):
         return "not run: pytest, hypothesis or scikit-learn is missing"
     names = "graphs", "backends", "devices", "certify_training", "annealing", "small_data_learning"
-    files = [f"tests/test_{name}.py" for name in names]
+    files = [f"tests/test_{name}.py" for name in (*names, "fused", "tensor_cores")]
     command = [sys.executable, "-m", "pytest", "-q", "-k", "cuda", *files]
     environment = os.environ | {"PYTHONPATH": str(ROOT / "lib")}
     subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=TEST_SECONDS)

@@ -74,15 +74,24 @@ class Notebook:
         return namespace
 
     def execute(self, overrides: Mapping[str, Any], copy: Path) -> None:
-        """Run with papermill. The executed copy is kept even if a cell fails, to show where."""
+        """Draw its figures with papermill, without the cells that only teach.
+
+        The executed copy is kept even if a cell fails, to show where.
+        """
         import papermill
 
         require_declared(overrides, self.parameters)
+        cells = [
+            cell
+            for cell in self.content["cells"]
+            if not {"lesson", "answer"} & set(cell["metadata"].get("tags", ()))
+        ]
         with tempfile.TemporaryDirectory() as folder:
-            executed = Path(folder, self.path.name)
+            source, executed = Path(folder, "source.ipynb"), Path(folder, self.path.name)
+            source.write_text(json.dumps(self.content | {"cells": cells}))
             try:
                 papermill.execute_notebook(
-                    self.path,
+                    source,
                     executed,
                     dict(overrides),
                     cwd=self.path.parent,
@@ -117,6 +126,10 @@ def all_notebooks() -> list[Notebook]:
     for notebook in sorted(found, key=lambda each: (not each.names_itself, len(each.path.stem))):
         owners = dict.fromkeys(notebook.figures, notebook) | owners
     return [each for each in found if all(owners[figure] is each for figure in each.figures)]
+
+
+def drawing(figure: int | str) -> Notebook:
+    return next(notebook for notebook in all_notebooks() if figure in notebook.figures)
 
 
 def _kernel(folder: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from pacgibbs.support.printing import rounded_up
 from tools.notebooks import ROOT
 
 
@@ -21,9 +22,14 @@ def plotted(figure: str, column: str = "bound_mean", **where: Any) -> pd.Series:
     return rows[column]
 
 
+def up(bound: Any, digits: int = 3) -> float:
+    """A guarantee is never quoted below its value."""
+    return rounded_up(bound.item() if isinstance(bound, pd.Series) else bound, digits)
+
+
 def value_of(quote: str, namespace: Mapping[str, Any]) -> str:
     expression, _, form = quote.rpartition(":")
-    value = eval(expression, {"plotted": plotted, **namespace})
+    value = eval(expression, {"plotted": plotted, "up": up, **namespace})
     return format(value.item() if isinstance(value, pd.Series) else value, form).replace("-", "−")
 
 

@@ -144,7 +144,11 @@ def reproduce(
             if comparing.faults_of(comparing.repeats_of(siblings, new, committed)):
                 break
             others = [run for run in every[comparing.point_of(doubt.run)] if run != doubt.run]
-            campaign.compute(others[: comparing.CONFIRMING - 1], new, **where)
+            for count in (2, comparing.CONFIRMING - 1):
+                campaign.compute(others[:count], new, **where)
+                tried = comparing.repeats_of([doubt.run, *others], new, committed)
+                if not set.intersection(*(each.departures for each in tried)):
+                    break
         repeats = comparing.repeats_of(siblings, new, committed)
 
     verdicts = {}
@@ -159,8 +163,11 @@ def reproduce(
     verdicts["The five norms"] = (
         f"differs: {', '.join(wrong)}" if wrong else "identical, to rounding"
     )
-    rate = comparing.false_alarm_rate(map(seeds_of, every.values()))
-    _report(verdicts, repeats, seed, study.budget, len(chosen) * rate, output)
+    if faults := comparing.faults_of(repeats):  # some show only across the figures
+        verdicts["All together"] = f"differs: {faults[-1]}"
+    rate = comparing.false_alarm_rate(own for each in possible.values() for own in each.values())
+    chains = sum(len(every[comparing.point_of(run)]) >= comparing.CONFIRMING for run in chosen)
+    _report(verdicts, repeats, seed, study.budget, chains * rate, output)
     return not any(each.startswith("differs") for each in verdicts.values())
 
 
@@ -197,7 +204,7 @@ def _report(
         "# Recomputed against committed\n",
         f"`make reproduce SEED={seed} BUDGET={budget}` recomputed {len(repeats)} runs, on "
         f"{' and '.join(processors) or 'no processor'}. By the committed seeds, the chance that "
-        f"rounding alone makes such a sample differ is under {max(false_alarms, 1e-4):.2%}.\n",
+        f"rounding alone makes it differ is about {max(false_alarms, 1e-4):.2%}, or less.\n",
         "| Figure | Verdict |\n|---|---|",
         *(f"| {figure} | {verdict} |" for figure, verdict in verdicts.items()),
         "\n![Each recomputed value against the committed one](reproduce.png)\n",

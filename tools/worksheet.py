@@ -1,4 +1,4 @@
-"""The lab as a student gets it, made from the notebook of its solutions. `make publish` runs this."""
+"""The lab as a student gets it, made from the notebook of its solutions by `make publish`."""
 
 import json
 import re

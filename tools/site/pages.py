@@ -13,6 +13,7 @@ from tools import figures
 from tools.notebooks import ROOT, Notebook, all_notebooks
 from tools.site.notebook_pages import as_page
 from tools.site.reference import reference
+from tools.worksheet import WORKSHEET
 
 HERE = Path(__file__).parent
 _COPIED = (
@@ -23,7 +24,8 @@ _COPIED = (
     "LICENSE",
     "CITATION.cff",
 )
-_PARTS = {"Viallard et al.": range(13), "Foong et al.": range(13, 16), "Beyond both": range(16, 99)}
+_PARTS = {"Viallard et al.": range(13), "Foong et al.": range(13, 16), "Beyond both": range(16, 22)}
+_PARTS["Teaching"] = range(22, 99)
 
 
 def stage(folder: Path) -> None:
@@ -43,8 +45,10 @@ def stage(folder: Path) -> None:
     for notebook in notebooks:
         text, picture = as_page(notebook)
         _write(page := folder / "notebooks" / notebook.path.name, _with_source_pages(text, folder))
+        _write(folder / "static" / "notebooks" / notebook.path.name, notebook.path.read_bytes())
         if picture:
             _write(page.with_suffix(".png"), picture)
+    _write(folder / "static" / "notebooks" / "lab.ipynb", WORKSHEET.read_bytes())
     for page in folder.glob("docs/*.md"):
         _write(page, _with_source_pages(page.read_text("utf-8"), folder))
     for readme in folder.glob("lib/**/README.md"):
@@ -73,7 +77,12 @@ def explorer_rows() -> pd.DataFrame:
 
 
 def _with_source_pages(text: str, folder: Path) -> str:
-    """A link to one of the library's files would download it, so each gets a page."""
+    """A link to one of the library's files would download it, so each gets a page.
+
+    A link to a notebook's cell, as JupyterLab reads it, goes to the label that `as_page` gives it.
+    """
+    text = re.sub(r"\]\([\w./]*?(\d\d)_\w+\.ipynb#cell-id=([\w-]+)\)", r"](#cell-\1-\2)", text)
+    text = text.replace("teaching/lab.ipynb)", "static/notebooks/lab.ipynb)")
 
     def relinked(link: re.Match[str]) -> str:
         page = f"source/{link[2].replace('/', '-')}.md"

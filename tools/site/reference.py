@@ -9,16 +9,18 @@ _SECTIONS = {
         "certify_holdout certify_gaussian certify_annealed certify_gibbs Certificate PaperNetwork "
         "CertificateWarning SamplingError",
     ),
-    "Measures": ("library", "evaluate sweep sweeps.result.Sweep"),
+    "The method": ("library", "sgld hypothesis_of"),
+    "Measures": ("library", "evaluate sweep sweeps.result.Sweep Neural learn_measure"),
 }
 _OWN_PAGES = {"certify_annealed": "annealing"}
 
 
 def reference() -> str:
     placed = " ".join(names for _, names in _SECTIONS.values()).split()
-    rest = sorted(set(pacgibbs.__all__) - set(placed), key=str.lower)
+    rest = sorted(set(pacgibbs.__all__) - {*placed, "measures"}, key=str.lower)
     lines = ["API reference", "=============", ""]
-    lines += ["Each name is imported from `pacgibbs`. The bounds take numbers or arrays.", ""]
+    lines += ["Each name is imported from `pacgibbs`. The bounds take numbers or arrays."]
+    lines += ["The built-in measures are in `pacgibbs.measures`: see :doc:`docs/library`.", ""]
     for title, (page, names) in (_SECTIONS | {"Bounds": ("library", " ".join(rest))}).items():
         lines += [title, "-" * len(title), ""]
         for name in names.split():

@@ -23,7 +23,7 @@ from pacgibbs.certificates.training import fit
 from pacgibbs.data import Data, load
 from pacgibbs.engine.neural import predictor_from
 from pacgibbs.experiments import features
-from pacgibbs.experiments.audit_runs import PREPARATIONS, USUAL_DESIGN, Design, Preparation
+from pacgibbs.experiments.feature_family import PREPARATIONS, USUAL_DESIGN, Design, Preparation
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, prepared

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pacgibbs.data import Data, load
-from pacgibbs.experiments.audit_runs import DESIGNS, USUAL_DESIGN, Design, Preparation
+from pacgibbs.experiments.feature_family import DESIGNS, USUAL_DESIGN, Design, Preparation
 
 # The paper's network reads x/64 − 1. The others that it might have: x/64, x/128 − 1 and x/255.
 PIXEL_SCALES = 4

@@ -6,7 +6,8 @@ from itertools import product
 from typing import Any
 
 from pacgibbs.data import Data
-from pacgibbs.experiments.audit_runs import PREPARED, CertificateRun
+from pacgibbs.experiments.audit_runs import CertificateRun
+from pacgibbs.experiments.feature_family import PREPARED
 from pacgibbs.experiments.profiles import Profile
 from pacgibbs.experiments.rivals import RivalsRun
 from pacgibbs.experiments.runs import ChainRun, PredictorRun, SgdRun

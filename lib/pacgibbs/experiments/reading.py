@@ -27,6 +27,7 @@ _WORDS = {
     "gibbs": "Gibbs",
     "paper": "the paper's",
     "prepared_scattering": "scattering, prepared images",
+    "size_alone": "size of the training set",
     "size_and_error": "size and training error",
     "batch_norm_cnn": "stronger",
     "lr": "learning rate",

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -55,6 +56,7 @@ class Neural:
     shapes: tuple[tuple[int, ...], ...]
     _arrays: Arrays
     _errors: dict[str, list[float]]  # of it and of each rival, on each held-out training
+    _sorts: bool = False  # whether it reads each tensor's weights in order of size
 
     @classmethod
     def pretrained(cls, dataset: str) -> "Neural":
@@ -85,7 +87,8 @@ class Neural:
             arrays = read_arrays(Path(path).expanduser(), FORMAT)
             outline = json.loads(arrays.pop("outline").tobytes())
             shapes = tuple(tuple(shape) for shape in outline["shapes"])
-            found = cls(str(outline["name"]), shapes, arrays, dict(outline["errors"]))
+            errors, sorts = dict(outline["errors"]), bool(outline["sorts"])
+            found = cls(str(outline["name"]), shapes, arrays, errors, sorts)
             predictor_from(arrays).predict(torch.ones(1, sum(map(math.prod, shapes))))
         except NewerFormatError:
             raise
@@ -99,7 +102,8 @@ class Neural:
         Args:
             path: The file, which is replaced if it exists.
         """
-        outline = json.dumps({"name": self.name, "shapes": self.shapes, "errors": self._errors})
+        own = {"name": self.name, "shapes": self.shapes}
+        outline = json.dumps(own | {"errors": self._errors, "sorts": self._sorts})
         arrays = self._arrays | {"outline": np.frombuffer(outline.encode(), np.uint8)}
         write_arrays(Path(path).expanduser(), arrays, FORMAT)
 
@@ -119,7 +123,7 @@ class Neural:
         if (shapes := tuple(tuple(each.shape) for each in trainable)) != self.shapes:
             raise self._other_architecture(f"tensors of the shapes {list(shapes)}")
         weights = nn.utils.parameters_to_vector(trainable)
-        return float(_predictor(self, weights.device).predict(weights[None]))
+        return float(self._gaps(weights[None]))
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -149,7 +153,11 @@ class Neural:
         ends = list(accumulate(h.layer_sizes))  # a bias may count with its layer
         if ends[-1] != own[-1] or not set(ends) <= set(own):
             raise self._other_architecture(f"layers of {list(h.layer_sizes)} weights")
-        return _predictor(self, h.weights.device).predict(h.weights)
+        return self._gaps(h.weights)
+
+    def _gaps(self, weights: Tensor) -> Tensor:
+        read = in_order(weights, self.shapes) if self._sorts else weights
+        return _predictor(self, weights.device).predict(read)
 
     _traits = NEURAL
 
@@ -167,6 +175,12 @@ class Neural:
             f"shapes {list(self.shapes)}, and this model has {found}. learn_measure trains one for "
             "your own."
         )
+
+
+def in_order(weights: Tensor, shapes: Iterable[tuple[int, ...]]) -> Tensor:
+    """Each row, with each tensor's weights sorted. Their places then do not count."""
+    parts = weights.split([math.prod(shape) for shape in shapes], 1)
+    return torch.cat([part.sort(1).values for part in parts], 1)
 
 
 @lru_cache(maxsize=4)  # kept apart from the measure, whose contents are a sweep's key

@@ -23,7 +23,7 @@ from pacgibbs.support.arguments import explained
 from pacgibbs.support.progress import bar
 from pacgibbs.support.randomness import stream
 from pacgibbs.support.validation import whole_number
-from pacgibbs.sweeps.learned import Neural
+from pacgibbs.sweeps.learned import Neural, in_order
 
 _LEAST = 13  # trainings, which is one for each size of training set
 _AT_ONCE = 64
@@ -52,6 +52,9 @@ def learn_measure(
 
     As in the paper, the parts run from 1% of the examples to 90%. Expect the result to lose to a
     rival that knows the part's size. A warning says so if it does.
+
+    Unlike the paper's, this predictor reads each tensor's weights in order of size. From a zoo
+    this small it would otherwise learn each network's random start by heart, and nothing else.
 
     Args:
         trainings: How many to learn from, up to 5,000. A fifth as many again are held out.
@@ -91,9 +94,14 @@ def learn_measure(
             )
         with exact_float32():
             seen, new = _zoos(task, orders, steps, seed, progress)
+            shapes = tuple(task.model.shapes.values())
+            seen, new = (
+                [replace(each, weights=in_order(each.weights, shapes)) for each in side]
+                for side in (seen, new)
+            )
             predictor = _fitted(seen, width, epochs, seed, progress)
     errors = _held_out_errors(predictor, seen, new, task.model.layer_sizes(splits_biases=False))
-    found = Neural(str(name), tuple(task.model.shapes.values()), arrays_of(predictor), errors)
+    found = Neural(str(name), shapes, arrays_of(predictor), errors, _sorts=True)
     if "nothing" in found.verdict or "loses" in found.verdict:
         warnings.warn(f"The measure {found.name!r}: {found.verdict}", stacklevel=2)
     return found

@@ -26,7 +26,7 @@ function klInverse(risk, budget) {
 function summary(runs, delta) {
   const budget = (run, c) => (c + Math.log((8 * Math.sqrt(run.m)) / delta ** 2)) / run.m;
   const bounds = runs.map((run) => klInverse(run.error, budget(run, run.complexity)));
-  const free = runs.map((run, i) => Math.min(klInverse(run.error, budget(run, 0)), bounds[i]));
+  const free = runs.map((run) => klInverse(run.error, budget(run, 0)));
   const error = mean(runs.map((run) => run.error));
   return {
     bound: mean(bounds),
@@ -45,13 +45,13 @@ function label(name, value) {
 }
 
 // Each menu offers only what the menus before it leave. Returns the runs at every α.
-function narrow() {
+function narrow(wanted) {
   let runs = RUNS;
   for (const name of CHOICES) {
     const menu = element(name);
     const values = [...new Set(runs.map((run) => run[name]))];
     if (typeof values[0] === "number") values.sort((a, b) => a - b);
-    const kept = menu.value;
+    const kept = wanted.get(name);
     menu.replaceChildren(...values.map((value) => new Option(label(name, value), value)));
     if (values.some((value) => String(value) === kept)) menu.value = kept;
     else if (name === "alpha" || name === "beta") menu.selectedIndex = values.length - 1;
@@ -60,8 +60,19 @@ function narrow() {
   return runs;
 }
 
+// The address holds every choice, so that a reload, Back and a shared link all show the same.
+function remember() {
+  const choices = [...CHOICES, "delta"].map((name) => [name, element(name).value]);
+  history.replaceState(null, "", `?${new URLSearchParams(choices)}${location.hash}`);
+}
+
+function restore() {
+  element("delta").value = new URLSearchParams(location.search).get("delta") ?? "0.05";
+  update();
+}
+
 function update() {
-  const runs = narrow();
+  const runs = narrow(new URLSearchParams(location.search));
   const delta = Number(element("delta").value);
   if (!(delta > 0 && delta <= 1)) {
     element("note").textContent = "δ must be above 0, and at most 1.";
@@ -103,9 +114,13 @@ function update() {
   Plotly.react("chart", traces, layout, { responsive: true, displayModeBar: false });
 }
 
-element("controls").addEventListener("input", update);
+element("controls").addEventListener("input", () => {
+  remember();
+  update();
+  remember(); // a later menu may have lost its choice
+});
 // After Back, a browser may put old values into the menus once the page has been drawn.
-addEventListener("pageshow", () => setTimeout(update));
+addEventListener("pageshow", () => setTimeout(restore));
 new MutationObserver(update).observe(document.body, { attributeFilter: ["data-theme"] });
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", update);
-update();
+restore();

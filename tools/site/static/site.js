@@ -32,7 +32,7 @@
   }
 
   function letFiguresOpen() {
-    for (const picture of all("article img")) {
+    for (const picture of all("article img:not(.slider img)")) {
       const link = picture.closest("a") ?? document.createElement("a");
       Object.assign(link, { href: picture.src, className: "full-size", title: "Open at full size" });
       if (link.isConnected) continue;
@@ -70,6 +70,9 @@
     await window.MathJax?.startup?.promise;
     await document.fonts.ready;
     fit();
+    // Fitting changes the heights above the place that the browser has just scrolled to.
+    const arrived = performance.getEntriesByType("navigation")[0]?.type === "navigate";
+    if (arrived) document.querySelector(":target")?.scrollIntoView({ behavior: "instant" });
     let width = innerWidth; // a phone changes its height as it scrolls
     addEventListener("resize", () => width !== (width = innerWidth) && fit());
     addEventListener("toggle", fit, true);
