@@ -16,11 +16,11 @@ from pacgibbs.sweeps.learned import PRETRAINED
 
 X, Y = load_digits(return_X_y=True)
 DIGITS = X / 8 - 0.5, Y
-SHORT = {"trainings": 150, "steps": 200, "epochs": 20, "progress": False}
+SHORT = {"trainings": 150, "steps": 200, "epochs": 60, "progress": False}
 
 
 def make_model():
-    return nn.Sequential(nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 10))
+    return nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +80,7 @@ def test_a_learned_measure_beats_a_constant_and_works_in_each_call(learned, tmp_
     assert certify_annealed(make_model, DIGITS, **short).rigorous
 
 
+@pytest.mark.slow
 def test_a_control_with_shuffled_gaps_is_reported_as_having_learned_nothing(monkeypatch):
     def shuffled(*arguments):
         seen, new = zoos(*arguments)

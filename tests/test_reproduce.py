@@ -19,6 +19,7 @@ from tools.notebooks import all_notebooks
 SCALE = replace(SMOKE, data=(Data("mnist", "sample", 640),), seeds=range(5), epochs=4)
 RUNS = grids.chains(SCALE, "released", (3, 4), measure="par_norm", beta=0.1)
 RUNS += grids.chains(SCALE, "released", (4,), measure="dist_l2", beta=0.1)
+RUNS += grids.chains(SCALE, "released", (12,), measure="par_norm", beta=0.98)  # it never settles
 
 
 @pytest.fixture(scope="module")
