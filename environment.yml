@@ -40,6 +40,7 @@ dependencies:
   - plotly
   - pip:
       - cuda-bindings; sys_platform == 'linux'
+      - nvidia-cuda-nvrtc; sys_platform == 'linux'  # the tests compile the GPU's kernels
       - playwright
       - sphinx-mathjax-offline
       - --editable .

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from pacgibbs import binomial_tail_bound, certify_gaussian, gibbs_bound, network
+from pacgibbs.campaign.table import tabulate
 from pacgibbs.data import load
 from pacgibbs.experiments import audit, grids, tables
 from pacgibbs.experiments.audit_runs import CertificateRun
@@ -71,7 +72,7 @@ def test_a_custom_measure_is_recorded_under_its_name(store):
 
     runs = grids.chains(ONE, "released", (3, 4), measure=decayed)
     compute_here(runs, store)
-    rows = tables.corollary_4(tables.tabulate((run, store.read(run)) for run in runs), 0.05)
+    rows = tables.corollary_4(tabulate((run, store.read(run)) for run in runs), 0.05)
     assert rows.nu.tolist() == pytest.approx((rows.sample_loss + 0.01 * rows.par_norm).tolist())
     assert set(rows.measure) == {"decayed"} and rows.bound.between(0, 1).all()
 

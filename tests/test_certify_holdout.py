@@ -216,7 +216,7 @@ def test_json_that_cannot_be_trusted_is_refused(model):
         with pytest.raises(ValueError, match=message):
             Certificate.from_json(text if isinstance(text, str) else json.dumps(text))
     with pytest.raises(NewerFormatError, match="Upgrade"):
-        Certificate.from_json(json.dumps(content | {"format": 4}))
+        Certificate.from_json(json.dumps(content | {"format": 5}))
     for other in (nn.Linear(4, 3), model.half()):
         with pytest.raises(ValueError, match="does not fit"):
             Certificate.from_json(json.dumps(content), other)

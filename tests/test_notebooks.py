@@ -296,7 +296,7 @@ def test_the_first_paper_alone_needs_one_protocol_and_draws_its_eleven_figures(
     figures.main("first_paper", "profile=smoke", "budget=0s", f"records={tmp_path}")
     assert {path.stem for path in tmp_path.glob("*.csv")} == {stem(n) for n in range(1, 12)}
     runs = figures.first_papers_runs(Study())
-    assert {run.protocol for run in runs} == {"released"}
+    assert {(getattr(run, "predictor", None) or run).protocol for run in runs} == {"released"}
     assert {run.zoo_size for run in runs if run.kind == "predictor"} == {5000}
 
 
@@ -406,7 +406,7 @@ def test_every_link_into_a_notebook_names_a_cell():
     """JupyterLab and the site spell a heading's anchor differently."""
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *(each.path for each in NOTEBOOKS)]
     links = [
-        link for page in pages for link in re.findall(r"(\w+\.ipynb)#([\w=-]+)", page.read_text())
+        link for page in pages for link in re.findall(r"(\d\w+\.ipynb)#([\w=-]+)", page.read_text())
     ]
     assert len(links) > 40
     assert all(linked_cell(name, anchor.removeprefix("cell-id=")) for name, anchor in links)

@@ -28,8 +28,8 @@ def recomputed(tmp_path_factory):
 
 def test_every_committed_kind_is_pinned():
     kinds = {path.parent.name for path in ROOT.glob("paper_figures/records/*/*.json")}
-    # Notebook 17 defines the first, and test_notebooks.py holds the second to scikit-learn.
-    assert kinds - {"stuck_chain", "rivals"} <= {run.kind for run in RUNS}
+    # Notebook 17 defines the first. Tests hold the others to scikit-learn and to an enumeration.
+    assert kinds - {"stuck_chain", "rivals", "exact_gibbs"} <= {run.kind for run in RUNS}
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.kind}-{run.key[:6]}")

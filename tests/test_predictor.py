@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pacgibbs.engine.backends.dense import frozen_linear, linear
-from pacgibbs.engine.neural import arrays_of, predictor_from, train_together, training_of
-from pacgibbs.predictor import Predictor, balancing_weights, initial_layers, merged_bins
+from pacgibbs.engine.neural import InBlocks, arrays_of, predictor_from, train_together, training_of
+from pacgibbs.predictor import balancing_weights, initial_layers, merged_bins
 from pacgibbs.support.randomness import stream
 
 
@@ -148,7 +148,7 @@ def test_a_chains_gradient_does_not_depend_on_its_neighbours(width):
 
     def last_gradient(count):
         rows = weights[-count:].clone().requires_grad_()
-        Predictor(scale, shift, layers).predict(rows).sum().backward()
+        InBlocks(scale, shift, layers).predict(rows).sum().backward()
         return rows.grad[-1]
 
     assert all(torch.equal(last_gradient(count), last_gradient(1)) for count in (3, 16, 30, 40))
@@ -163,7 +163,7 @@ def either_arrangement(request, monkeypatch):
 @pytest.mark.parametrize("normalise", [True, False])
 def test_a_wide_predictor_gives_a_row_the_same_bits_in_any_batch(either_arrangement, normalise):
     layers = initial_layers((400, 300, 300, 300, 1), stream("layers"))
-    predictor = Predictor(torch.ones(400), torch.zeros(400), layers)
+    predictor = InBlocks(torch.ones(400), torch.zeros(400), layers)
     weights = torch.randn(21, 400, generator=stream("weights"), requires_grad=True)
     together = predictor.predict(weights, normalise)
     (gradients,) = torch.autograd.grad(together.sum(), weights)

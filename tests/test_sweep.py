@@ -25,6 +25,7 @@ from pacgibbs import (
 )
 from pacgibbs.data import load
 from pacgibbs.engine.chains import Batch
+from pacgibbs.engine.one_at_a_time import one_at_a_time
 from pacgibbs.engine.streams import OwnStreams
 from pacgibbs.engine.task import Split, Task
 from pacgibbs.engine.traits import BUILT_IN
@@ -114,7 +115,9 @@ def spy(h):
 
 
 def test_a_measure_sees_one_network_and_a_priors_chain_only_the_priors_examples(run, monkeypatch):
-    monkeypatch.setattr("pacgibbs.gibbs.Setting.value", lambda *_: 0.0)  # a bound reads both halves
+    monkeypatch.setattr(
+        "pacgibbs.engine.objective.Setting.value", lambda *_: 0.0
+    )  # a bound reads both halves
     numbered = torch.cat([torch.arange(150.0)[:, None], DATA[0][:, 1:]], 1)
     SEEN.clear()
     run(small, (numbered, DATA[1]), measures=[spy], prior_ratios=[0.2], seeds=1)
@@ -242,7 +245,7 @@ def test_a_shipped_measure_and_its_gradient_match_the_definition(example, name, 
 
     rows = torch.stack([start, start / 2]).requires_grad_()
     batch = Batch(torch.arange(2), every.expand(2, -1), OwnStreams([stream(0), stream(1)]))
-    values = task.one_at_a_time(measure, start, start, every, RELEASED)(rows, rows, batch)
+    values = one_at_a_time(task, measure, start, start, every, RELEASED)(rows, rows, batch)
     found, true = torch.autograd.grad(values.sum(), rows)[0][0], torch.autograd.grad(expected, w)[0]
     assert values[0].item() == pytest.approx(expected.item(), 1e-4)
     assert (found - true).norm() < 1e-3 * true.norm()
@@ -262,7 +265,7 @@ def test_a_measure_may_differentiate_in_any_of_the_usual_ways(example):
     batch = Batch(torch.arange(1), every[None], OwnStreams([stream(0)]))
     found = []
     for measure in (measures.gradient_norm, by_layer, transformed):
-        value = task.one_at_a_time(measure, start, start, every, RELEASED)(rows, rows, batch)
+        value = one_at_a_time(task, measure, start, start, every, RELEASED)(rows, rows, batch)
         whole = task.whole(measure, start, start, every, RELEASED)
         found.append([value.item(), whole, torch.autograd.grad(value, rows)[0].norm().item()])
     assert np.allclose(found, found[0], rtol=1e-3)
@@ -275,7 +278,7 @@ def test_a_measure_that_needs_only_the_risk_keeps_the_kernel(task, monkeypatch):
     def sharpness(h):
         return h.risk(1.1 * h.weights) - h.risk() + h.layers["layers.0.bias"].sum()
 
-    evaluate = task.one_at_a_time(sharpness, FIXED, FIXED, every, RELEASED)
+    evaluate = one_at_a_time(task, sharpness, FIXED, FIXED, every, RELEASED)
     evaluate(rows, rows, Batch(torch.arange(1), every[None], OwnStreams([]))).backward()
     assert rows.grad.isfinite().all() and rows.grad.any()
 

@@ -105,7 +105,7 @@ def plant(monkeypatch):
 
     def planted():
         Wrong.calls = 0
-        for module in ("model.paper", "experiments.loaded_task"):
+        for module in ("engine.model.paper", "experiments.loaded_task"):
             monkeypatch.setattr(f"pacgibbs.{module}.rough_backend", wrong)
         monkeypatch.setattr("pacgibbs.experiments.loaded_task._loaded", {})
 

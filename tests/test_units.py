@@ -13,6 +13,7 @@ from pacgibbs import CertificateWarning, certify_annealed, certify_gaussian, kl_
 from pacgibbs.certificates import units
 from pacgibbs.data import DATASETS, Data, load
 from pacgibbs.experiments import features
+from pacgibbs.experiments.feature_family import PREPARED, USUAL_DESIGN, Preparation
 from pacgibbs.small_data.generic import log_kl_moment
 from pacgibbs.support import progress
 from tests.conftest import blobs
@@ -57,8 +58,11 @@ def test_maurers_constant_leaves_room_for_the_priors_in_other_units():
 def test_the_committed_certificates_inputs_keep_their_unit(name):
     images = load(Data(name, "sample"), fixed_scale=True)[0].images
     sizes = [units._size(torch.from_numpy(part)) for part in np.array_split(images, 240)]
-    sizes.append(
-        units._size(features.arranged(features.scattering((torch.tensor(images[:8]) + 1) / 4)))
+    sizes.extend(
+        units._size(
+            features.of_images((torch.tensor(images[:8]) + 1) / 4, preparation, USUAL_DESIGN)
+        )
+        for preparation in (Preparation(), PREPARED[name][0])
     )
     assert not any(units._power(size) for size in sizes)
 

@@ -65,7 +65,7 @@ def test_a_figure_states_the_delta_of_the_bounds_that_it_draws(tmp_path):
     study, (figure, _) = Study(records=tmp_path, output=tmp_path, delta=0.05), plots.panels()
     rows = pd.DataFrame({"x": [1, 2], "bound": 0.5, "test_error": 0.1, "delta": 0.01})
     present(study, 2, "title", "notebook", figure, tables.summarise(rows, ["x"]), footnote="Note.")
-    assert figure.get_supxlabel() == "δ = 0.01. Note."
+    assert figure.get_supxlabel() == "δ = 0.01. Note.\nThe published marks are for δ = 0.05."
     plots.close(figure)
     with pytest.raises(ValueError, match="several δ"):
         tables.summarise(rows.assign(delta=[0.01, 0.05]), ["x"])
@@ -210,11 +210,13 @@ def test_the_engine_imports_neither_paper():
     pytest.importorskip("distributed")
     program = (
         "import sys; from pacgibbs.campaign import cluster, executors, worker; "
-        "print(*sorted({m.split('.')[1] for m in sys.modules if m.startswith('pacgibbs.')}))"
+        "print(*(m.removeprefix('pacgibbs.') for m in sys.modules if m.startswith('pacgibbs.')))"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    plumbing = {"arguments", "checkpoints", "devices", "files", "progress", "validation", "version"}
-    assert set(loaded) <= {"campaign", "bounds", "generic", "holdout_bounds", *plumbing}
+    loaded = {name for name in loaded if not name.startswith(("campaign", "support"))}
+    bounds = {"bounds", "small_data", "small_data.generic", "small_data.holdout_bounds"}
+    digest = {"intake", "intake.digest", "intake.usercode"}  # of the code behind a checkpoint
+    assert loaded <= {"checkpoints", "engine", "engine.devices", *bounds, *digest}
 
 
 OWN_KIND = """
