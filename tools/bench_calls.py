@@ -97,7 +97,7 @@ def training_calls(rows: int, columns: int, hidden: int) -> Iterator[Pair]:
 
     def swept() -> object:
         with tempfile.TemporaryDirectory() as folder:
-            grid = {"measures": ["risk", "margin"], "seeds": 2, "epochs": 200 // epoch}
+            grid = {"measures": ["risk", "margin"], "seeds": 1, "epochs": 1000 // epoch}
             return pacgibbs.sweep(make, data, records=folder, jobs=1, **grid, **QUIET)
 
     def plain(count: int, noisy: bool = True, batch: int = 64) -> Call:
@@ -114,18 +114,25 @@ def training_calls(rows: int, columns: int, hidden: int) -> Iterator[Pair]:
         posterior_steps(make(), x, y, 800, batch)
         plain(1200, batch=batch)()
 
+    def zoo_work() -> None:
+        """Of 39 trainings, each with eleven snapshots to score."""
+        plain(39 * 100)()
+        with torch.no_grad():
+            for _ in range(39 * 11):
+                model(x).argmax(1)
+
     yield "sgld", chain, plain(1000)
     yield "certify_gaussian", partial(pacgibbs.certify_gaussian, make, data, **QUIET), gaussian_work
     annealed = partial(pacgibbs.certify_annealed, make, data, steps=2000, **QUIET)
     yield "certify_annealed", annealed, annealed_work
     # Two chains of 1,000 steps: the second is the check of mixing.
     yield "certify_gibbs", partial(pacgibbs.certify_gibbs, make, data, **QUIET), plain(2000)
-    yield "sweep", swept, plain(20 * 200)
+    yield "sweep", swept, plain(10 * 1000)
     short = {"trainings": 26, "steps": 100, "epochs": 10}
     yield (
         "learn_measure",
         partial(pacgibbs.learn_measure, make, data, **short, **QUIET),
-        plain(3900),
+        zoo_work,
     )
 
 

@@ -27,6 +27,7 @@ from pacgibbs.intake.examples import are_tensors
 from pacgibbs.intake.fresh import DECLARE
 from pacgibbs.intake.heads import reading_of
 from pacgibbs.intake.labels import Classes, class_names
+from pacgibbs.intake.module import is_light
 from pacgibbs.intake.problem import Problem
 from pacgibbs.intake.reading import Findings, Reading
 from pacgibbs.intake.reads import Reads, address
@@ -38,7 +39,7 @@ from pacgibbs.support.progress import bar
 from pacgibbs.support.randomness import seeded, stream
 
 _TRIAL = 16  # examples on which a model is tried again
-_ESTIMATOR_BLOCK = 1024  # an estimator's call costs much more than its rows do
+_LARGE_BLOCK = 1024  # an estimator's call, or a light module's, costs much more than its rows do
 _SINGLY = (
     "Dynamic quantisation rounds by the whole batch, so each example was scored alone. "
     "The bound is for the model called in that way."
@@ -155,7 +156,8 @@ def score_held_out(
 ) -> Scored:
     """The model on all of `data`, which is read a block at a time."""
     is_module = isinstance(model, nn.Module)
-    size = BLOCK if is_module else _ESTIMATOR_BLOCK
+    inputs = data[0] if isinstance(data, tuple) and data else None
+    size = BLOCK if is_module and not is_light(model, inputs) else _LARGE_BLOCK
     reading = Reading(data, independent_examples, size, columns_of(model))
     first = next(blocks := iter(reading))
     call = call_for(model, first, loss is None)

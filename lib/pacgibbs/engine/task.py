@@ -67,7 +67,7 @@ class Task:
     def errors(self, weights: Tensor, split: Split) -> Tensor:
         """Many networks' 0-1 losses [networks, examples], as `scores` gives them for one."""
         parts = []
-        for some in weights.split(64 if weights.is_cuda else 1):
+        for some in weights.split(64 if weights.is_cuda else 12 if self.model.together else 1):
             logits = self.model.scores(some, split.inputs, split.every.expand(len(some), -1))
             parts.append(self.model.losses.counted(logits, split.labels))
         return torch.cat(parts)

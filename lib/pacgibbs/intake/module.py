@@ -23,6 +23,7 @@ from pacgibbs.intake.rows import Inputs
 from pacgibbs.support.randomness import seeded, stream
 
 _SMALL = 100_000  # weights. A larger model gains nothing from running beside others.
+_LIGHT = nn.Linear, nn.BatchNorm1d, nn.LayerNorm
 _REUSING = nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention
 
 
@@ -175,6 +176,16 @@ class FastModuleModel(PaperModel, ModuleModel):
         PaperModel.__init__(self, choose_backend(self.device.type))
 
 
+def is_light(model: Any, inputs: Any) -> bool:
+    """A small module on a table, whose only layers with weights are dense or normalising."""
+    if not isinstance(model, nn.Module) or getattr(inputs, "ndim", 0) != 2:
+        return False
+    if sum(each.numel() for each in model.parameters()) > _SMALL:
+        return False
+    weighted = [part for part in model.modules() if next(part.parameters(False), None) is not None]
+    return bool(weighted) and all(type(part) in _LIGHT for part in weighted)
+
+
 def _fixed_entries(module: nn.Module, trainable: dict[str, nn.Parameter]) -> Tensor | None:
     """Among the flat weights: those that their layer never trains, which are padding rows."""
     marks = {id(each): torch.zeros_like(each, dtype=torch.bool) for each in trainable.values()}
@@ -205,6 +216,7 @@ def model_of(fresh: Fresh, x: Any, head: Head, losses: Losses, together: bool) -
         return False
 
     model = ModuleModel(private_copy(fresh.module), *usual)
+    model.is_light = is_light(fresh.module, x)
     expected: list[Tensor] = []
     with suppress(Exception), torch.no_grad(), seeded(stream("trial")):  # a script is not copied so
         expected = [truth.outputs(weights, rows.copied(inputs)) for weights in draws]

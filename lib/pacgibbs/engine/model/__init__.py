@@ -15,6 +15,7 @@ from pacgibbs.engine.losses import CLASSIFICATION, Losses
 from pacgibbs.engine.model.deferred import Term, deferred, is_transformed
 
 AT_ONCE = 2048  # the most examples for which autograd keeps a graph
+_LIGHT_AT_ONCE = 16_384  # the same for a light model
 BLOCK = 128  # examples that are scored in one call
 
 
@@ -30,6 +31,7 @@ class Model(ABC):
     reuses_weights: bool  # as a convolution does, so that an example costs more than D products
     losses: Losses = CLASSIFICATION
     together = False  # it runs several chains in one call, by vmap
+    is_light = False  # so cheap on one example that a call costs more than a block of them does
 
     @abstractmethod
     def initial(self, generator: torch.Generator) -> Tensor:
@@ -71,12 +73,15 @@ class Model(ABC):
 
     def logits(self, weights: Tensor, x: Any, index: Tensor) -> Tensor:
         """Scores [chains, examples, classes] for any number of examples, differentiable twice."""
-        if index.shape[1] <= AT_ONCE or is_transformed():
+        if index.shape[1] <= (_LIGHT_AT_ONCE if self.is_light else AT_ONCE) or is_transformed():
             return self.plain_logits(weights, x, index)
         return self.known_logits(self.scores(weights, x, index), weights, x, index)
 
     def known_logits(self, scores: Tensor, weights: Tensor, x: Any, index: Tensor) -> Tensor:
         """`scores`, already computed at `weights`, with their derivatives."""
+        if self.is_light and index.shape[1] <= _LIGHT_AT_ONCE:
+            again = self.plain_logits(weights, x, index)  # cheaper than a pass for each derivative
+            return scores + (again - again.detach()).nan_to_num()
 
         def block(start: int, weights: Tensor) -> Tensor:
             found = self.plain_logits(weights, x, index[:, start : start + AT_ONCE])
@@ -92,7 +97,8 @@ class Model(ABC):
     @torch.no_grad()
     def scores(self, weights: Tensor, x: Any, index: Tensor) -> Tensor:
         """The logits with no gradient."""
-        return torch.cat([self.plain_logits(weights, x, part) for part in index.split(BLOCK, 1)], 1)
+        parts = index.split(AT_ONCE if self.is_light else BLOCK, 1)
+        return torch.cat([self.plain_logits(weights, x, part) for part in parts], 1)
 
     def loss(
         self, weights: Tensor, x: Any, y: Tensor, index: Tensor, factors: Tensor | None = None
