@@ -39,6 +39,7 @@ class Slider:
         control = (
             f'<label><input type="range" min="0" max="{len(captions) - 1}" value="{self.first}" '
             f'autocomplete="off" style="width: 60%; height: 2em; vertical-align: middle" '
+            "data-lm-suppress-shortcuts "  # or JupyterLab takes the arrow keys
             f'oninput="{_ON_INPUT}"> <output>{captions[self.first]}</output></label>'
         )
         return f'<div class="slider">{control}{"".join(pictures)}</div>'
