@@ -474,6 +474,7 @@ def test_a_figures_cell_draws_the_same_again_after_the_last_cell(notebook, monke
 
     monkeypatch.chdir(notebook.path.parent)
     monkeypatch.setattr(plt, "show", lambda: None)
+    plt.close("all")
     names, drawn = {"__name__": "__main__"}, {}
     with plt.rc_context(), warnings.catch_warnings(action="ignore"):
         for number, cell in enumerate(cells(notebook, "code")):
