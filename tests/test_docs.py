@@ -96,8 +96,9 @@ def test_the_examples_run_as_scripts(page, tmp_path, monkeypatch):
     done = subprocess.run(
         [sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True
     )
-    # Short SGLD chains are rightly warned of.
-    assert done.returncode == 0 and not re.search("(?<!Certificate)Warning", done.stderr), (
-        done.stderr
+    # Short SGLD chains are rightly warned of, and so is a learned measure that loses to a rival.
+    unexpected = re.search(
+        "(?<!Certificate)Warning(?!: The measure 'mine': It predicts)", done.stderr
     )
+    assert done.returncode == 0 and not unexpected, done.stderr
     assert list(tmp_path.rglob("sweep_chain/*.json"))
