@@ -215,7 +215,7 @@ def verdict_of(runs: Sequence[Run], repeats: Sequence[Repeat], why_not: str) -> 
     if all(each.is_identical for each in repeats):
         return f"identical ({count})"
     if alone := sum(bool(each.departures or each.has_another_step) for each in repeats):
-        count += f"; {alone} outside it, which other seeds do not confirm"
+        count += f"; {alone} outside it, unconfirmed"
     return f"within the seeds' spread ({count})"
 
 
