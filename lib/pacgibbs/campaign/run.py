@@ -102,6 +102,10 @@ class Run:
         """For a record's provenance."""
         return "torch"
 
+    def is_exact(self, device: "torch.device") -> bool:
+        """Whether its record, if made here, has the same bits as on any platform that says so."""
+        return False
+
     @cached_property
     def description(self) -> dict[str, Any]:
         return {"kind": self.kind, "method": self.method, **_describe_fields(self)}

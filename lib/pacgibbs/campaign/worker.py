@@ -55,6 +55,7 @@ def execute(
         "backend": first.backend(chosen),
         "processor": processor(chosen),
         "seconds": round(seconds / len(runs), 2),
+        "exact": first.is_exact(chosen),
     }
     return [
         (

@@ -104,6 +104,17 @@ class ImageRun(DataRun):
     def __post_init__(self) -> None:
         one_of("protocol", self.protocol, PROTOCOLS)
 
+    @property
+    def can_be_exact(self) -> bool:
+        """Whether the kernel does all its sums. A library's products add in an order of its own."""
+        return True
+
+    def is_exact(self, device: "torch.device") -> bool:
+        from pacgibbs.engine.exactness import is_exact
+        from pacgibbs.experiments.loaded_task import backend_on
+
+        return self.can_be_exact and is_exact(backend_on(device))
+
 
 @dataclass(frozen=True, kw_only=True)
 class SgdRun(ImageRun):
@@ -221,6 +232,10 @@ class PredictorRun(ImageRun):
         super().__post_init__()
         one_of("stopping", self.stopping, (None, "mismatched"))
 
+    @property
+    def can_be_exact(self) -> bool:
+        return False
+
     @classmethod
     def execute(
         cls, runs: Sequence[Any], inputs: Mapping[Run, Arrays], device: "torch.device"
@@ -326,6 +341,10 @@ class ChainRun(ImageRun):
     def m(self) -> int:
         """The size of S."""
         return self.data.examples - round(self.prior_ratio * self.data.examples)
+
+    @property
+    def can_be_exact(self) -> bool:
+        return self.predictor is None and _TRAITS[self.measure].batched
 
     @property
     def chain_examples(self) -> int:

@@ -27,15 +27,24 @@ class SlowPathWarning(UserWarning):
     """A kernel could not be built, or is not to be trusted on this device."""
 
 
-def _compile(*arguments: str) -> str:
+def _compile(*arguments: str, text: str = "") -> str:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     try:
-        done = subprocess.run([*compiler, *arguments], capture_output=True, text=True, input="")
+        done = subprocess.run([*compiler, *arguments], capture_output=True, text=True, input=text)
     except OSError as error:
         raise KernelUnavailableError(f"no C compiler named {compiler[0]!r}") from error
     if done.returncode:
         raise KernelUnavailableError(f"{compiler[0]} failed: {done.stderr.strip()[-300:]}")
     return done.stdout
+
+
+def name() -> str:
+    """The C compiler's family and major version, such as "GCC 12"."""
+    try:
+        clang, gcc = _compile("-E", "-P", "-x", "c", "-", text="__clang_major__ __GNUC__").split()
+    except KernelUnavailableError:
+        return "missing"
+    return f"Clang {clang}" if clang.isdigit() else f"GCC {gcc}"
 
 
 def _name(key: str, content: bytes) -> str:
