@@ -79,7 +79,7 @@ reproduce: setup ## Recompute a random sample of the committed runs, within BUDG
 redraw: setup ## Draw paper_figures from the published records; needs no data
 	$(call tool,redraw,paper)
 
-publish: setup ## Take new runs into the manifest; update figures, gallery and notebooks
+publish: setup ## Pack new runs with the published ones; update figures, gallery and notebooks
 	$(call tool,publish,paper)
 
 status: setup ## Count the paper's runs done and left, with a time estimate

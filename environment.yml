@@ -15,6 +15,7 @@ dependencies:
   - scipy>=1.14.1
   - pandas>=2.2.3
   - matplotlib-base>=3.9.2
+  - cloudpickle>=3
   - filelock>=3.13
   - loky>=3.4
   - narwhals>=2

@@ -1,7 +1,8 @@
 """Run device="cuda" code on a CPU, with real values, under CUDA's rules for mixing devices.
 
 A storage is marked as on the GPU. Mixing marked and unmarked tensors or generators, or .numpy(),
-raises as CUDA would. Host waits are counted by source line. cuDNN and rounding are not modelled.
+raises as CUDA would. Host waits are counted by source line. Of cuDNN, only the limits on the
+derivatives of its recurrent layers are modelled. Rounding is not.
 """
 
 import collections
@@ -34,6 +35,25 @@ FREE = {
     "expand_as",
     "__deepcopy__",
 }
+
+
+RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+
+
+class ByCudnn(torch.autograd.Function):
+    """A recurrent layer's result: one derivative in training mode, and none otherwise."""
+
+    @staticmethod
+    def forward(ctx, values, training):
+        ctx.training = training
+        return values.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, outer):
+        if not ctx.training:
+            raise RuntimeError("cudnn RNN backward can only be called in training mode")
+        return outer, None
 
 
 class Generator(RealGenerator):
@@ -81,6 +101,8 @@ class PretendCuda(TorchFunctionMode):
             if gpu and func.__self__.__name__ in told:
                 return told[func.__self__.__name__]
             return mark(func(*args)) if gpu else func(*args)
+        if name == "_cudnn_rnn_flatten_weight":  # it only moves the weights next to each other
+            return None
         if name in ("device", "_parse_to"):
             return func(*args, **kwargs)
         if name in ("to", "cpu", "cuda"):
@@ -121,6 +143,9 @@ class PretendCuda(TorchFunctionMode):
         if gpu and (name in READS or name in ("tensor", "new_tensor")):
             self.wait(name)
         out = func(*args, **kwargs)
+        if gpu and name in RECURRENT and torch.backends.cudnn.enabled and out[0].requires_grad:
+            training = args[6] if isinstance(args[3], bool) else args[7]  # plain, or packed
+            out = tuple(ByCudnn.apply(each, training) for each in out)
         return mark(out) if gpu and name != "copy_" else out
 
 

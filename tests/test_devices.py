@@ -59,7 +59,7 @@ def test_no_step_of_an_epoch_waits_for_the_host(task):
     grouped = Task(PaperModel(Grouped(torch.device("cpu"))), task.train, task.test)
     start, ones = network.initial_weights(stream(0)), torch.ones(network.PARAMETERS)
     predictor = Predictor(ones, ones, initial_layers((len(ones), 4, 4, 4, 1), stream(1)))
-    every = [measures.gap, neural_measure(predictor, True), *measures.norms(RELEASED).values()]
+    every = [measures.gap, neural_measure(predictor, True), *measures.NORMS.values()]
 
     def objective(weights, batch):
         h = grouped.on_batch(weights, start[None], batch, RELEASED)

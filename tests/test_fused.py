@@ -196,7 +196,7 @@ def epoch(task, measure, beta, chains, steps):
     return run_epoch(lambda w, batch: evaluate(w, references[batch.chains], batch), every, rows)
 
 
-@pytest.mark.parametrize("measure", ["risk", "gap", *measures.norms(RELEASED)])
+@pytest.mark.parametrize("measure", ["risk", "gap", *measures.NORMS])
 def test_a_step_is_at_most_41_operations_and_never_waits(driver, gpu, measure):
     task, driver.runs = load_task(TINY, fused.Fused(CUDA)), False
 

@@ -67,20 +67,19 @@ for name in sys.argv[2:]:
     importlib.import_module("pacgibbs." + name)
 
 import torch
-from pacgibbs import PaperNetwork, gibbs_bound, hypothesis_of, measures, sgld
+from pacgibbs import gibbs_bound, network, sgld
 
 x, y, batches, noises, start, reference, h_prime = torch.load(sys.argv[1])
-model = PaperNetwork()
 
 
 def nu(weights, batch):
-    h = hypothesis_of(model, x[batch], y[batch], weights, reference)
-    return 0.99 * measures.risk(h) + 0.01 * measures.dist_l2(h)
+    risk = network.bounded_cross_entropy(network.logits(weights, x[batch]), y[batch]).mean()
+    return 0.99 * risk + 0.01 * (weights - reference).norm()
 
 
 end = sgld(nu, start, batches, alpha=200, step_size=0.05, generator=iter(noises))
 c = 200 * (nu(h_prime, slice(None)) - nu(end, slice(None))).item()
-error = (hypothesis_of(model, x, y, end).logits().argmax(1) != y).double().mean().item()
+error = (network.logits(end, x).argmax(1) != y).double().mean().item()
 torch.save((end, float(gibbs_bound(error, c, len(y), 0.05))), sys.argv[1])
 print(*{name.split(".")[1] for name in sys.modules if name.startswith("pacgibbs.")})
 """

@@ -1,12 +1,11 @@
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from scipy.signal import correlate2d
 
-from pacgibbs import measures, network
+from pacgibbs import hypothesis_of, measures, network
 from pacgibbs.engine.chains import Batch
 from pacgibbs.engine.streams import OwnStreams
 from pacgibbs.gibbs import Nu
@@ -19,8 +18,8 @@ W, V = (network.initial_weights(stream(role)) for role in "wv")
 def weights_only(weights, reference, protocol):
     """The plain `h`, in float64."""
     model, image = network.PaperNetwork().double(), torch.zeros(1, 28, 28).double()
-    h = measures.hypothesis_of(model, image, torch.zeros(1), weights.double(), reference.double())
-    return h if protocol.splits_biases else replace(h, layer_sizes=network.LAYER_SIZES)
+    given = torch.zeros(1), weights.double(), reference.double()
+    return hypothesis_of(model, image, *given, protocol=protocol.name)
 
 
 def on_batch(task, weights, protocol, reference=V):
@@ -57,15 +56,15 @@ def test_norms_of_constant_weights_have_closed_forms(task, protocol, sizes):
         "path_norm": path_norm_by_scipy(w),
     }
     for h in (weights_only(w, v, protocol), on_batch(task, w, protocol, v)):
-        assert {n: f(h).item() for n, f in measures.norms(protocol).items()} == pytest.approx(
+        assert {n: f(h).item() for n, f in measures.NORMS.items()} == pytest.approx(
             expected, rel=1e-5
         )
 
 
 @pytest.mark.parametrize("protocol", [RELEASED, DESCRIBED])
-@pytest.mark.parametrize("name", measures.norms(RELEASED))
+@pytest.mark.parametrize("name", measures.NORMS)
 def test_a_norms_gradient_while_sampling_matches_finite_differences(task, protocol, name):
-    norm, weights = measures.norms(protocol)[name], W.clone().requires_grad_()
+    norm, weights = measures.NORMS[name], W.clone().requires_grad_()
     norm(on_batch(task, weights, protocol)).backward()
     direction = torch.randn(7790, generator=stream("direction")).double() * 1e-6
     ahead, behind = (
@@ -100,10 +99,10 @@ def test_gap_and_its_regularised_form_agree_with_autograd(task):
 
 
 @pytest.mark.parametrize("protocol", [RELEASED, DESCRIBED])
-@pytest.mark.parametrize("name", [*measures.norms(RELEASED), "gap"])
+@pytest.mark.parametrize("name", [*measures.NORMS, "gap"])
 @pytest.mark.parametrize("point", [V, torch.zeros(7790)], ids=["at the reference", "at zero"])
 def test_gradients_are_finite_at_distance_zero(task, protocol, name, point):
-    measure = {**measures.norms(protocol), "gap": measures.gap}[name]
+    measure = {**measures.NORMS, "gap": measures.gap}[name]
     anchor = measure(on_batch(task, point.clone().requires_grad_(), protocol)).detach()
     for form in (measure, Nu(measure, 0.5), Nu(measure, anchor=anchor)):
         weights = point.clone().requires_grad_()

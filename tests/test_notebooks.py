@@ -4,7 +4,6 @@ import ast
 import json
 import linecache
 import re
-import shutil
 import subprocess
 import sys
 import warnings
@@ -122,8 +121,8 @@ def test_planning_loads_neither_torch_nor_jupyter():
 def test_every_published_run_is_in_a_grid_and_has_a_record():
     store = Study(records=str(COMMITTED / "records")).store
     runs = figures.every_run(Study(), NOTEBOOKS)
-    assert store.manifest() <= {run.key for run in runs if store.read(run)}
-    assert sum(path.stat().st_size for path in store.folder.glob("*/*.json")) < 30e6
+    assert store.published() <= {run.key for run in runs if store.read(run)}
+    assert sum(path.stat().st_size for path in store.folder.glob("*.jsonl")) < 30e6
 
 
 def test_the_committed_figures_follow_from_the_records(tmp_path, monkeypatch, drawing_here):
@@ -368,8 +367,10 @@ def test_the_driver_refuses_bad_arguments_before_any_work(tmp_path, argument, me
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.filterwarnings("ignore:.*is damaged")
 def test_redrawing_refuses_a_store_that_has_lost_a_published_record(tmp_path):
-    shutil.copy(COMMITTED / "records" / "manifest.txt", tmp_path)
+    pack = (COMMITTED / "records" / "sgd.jsonl").read_text()
+    (tmp_path / "sgd.jsonl").write_text(pack.replace('"trials": 1', '"trials": 2', 1))
     with pytest.raises(SystemExit, match=r"published records are missing or damaged.*\.json"):
         figures.main("redraw", f"records={tmp_path}")
 

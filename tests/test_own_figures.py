@@ -2,12 +2,17 @@
 
 import copy
 import shutil
+import subprocess
+import sys
 
+import cloudpickle
 import pandas as pd
 import pytest
 
+from pacgibbs.experiments import grids, own_measures
+from pacgibbs.experiments.profiles import SMOKE
 from pacgibbs.experiments.study import stem
-from tests.conftest import execute_here
+from tests.conftest import compute_here, execute_here
 from tools import figures
 from tools.notebooks import ROOT, Notebook, drawing
 
@@ -34,8 +39,8 @@ def test_a_measure_from_a_file_gets_a_panel_and_replaces_no_published_figure(
     tmp_path, drawing_here, capsys
 ):
     (tmp_path / "own.py").write_text(OWN)
-    shutil.copytree(ROOT / "paper_figures" / "records" / "chain", tmp_path / "records" / "chain")
-    shutil.copy(ROOT / "paper_figures" / "records" / "manifest.txt", tmp_path / "records")
+    (tmp_path / "records").mkdir()
+    shutil.copy(ROOT / "paper_figures" / "records" / "chain.jsonl", tmp_path / "records")
     given = f"measures={tmp_path}/own.py:spread", f"records={tmp_path}/records", "budget=0s"
     figures.main("figures", "figure=3", "datasets=mnist", *given)
     assert "175 runs are new" in capsys.readouterr().out
@@ -61,3 +66,55 @@ def test_a_wrong_measure_is_an_error_before_any_work(tmp_path, measure, message)
     with pytest.raises(SystemExit, match=message):
         figures.main("figures", "figure=3", *given)
     assert not (tmp_path / "records").exists()
+
+
+EDITS = {
+    "a class constant": ("class Config:\n    strength = {}\n", "Config.strength"),
+    "a neighbour": ("import helper\n", "helper.strength"),
+    "a file": (
+        "from pathlib import Path\n",
+        "float(Path(__file__).with_name('number.txt').read_text())",
+    ),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_chains_of_an_edited_measure_are_stale(edit, tmp_path, store):
+    opening, strength = EDITS[edit]
+
+    def run_with(number):
+        source = (
+            f"{opening.format(number)}def own(h):\n    return {strength} * h.weights.abs().sum()\n"
+        )
+        (tmp_path / "mine.py").write_text(source)
+        (tmp_path / "helper.py").write_text(f"strength = {number}\n")
+        (tmp_path / "number.txt").write_text(str(number))
+        (own,) = own_measures.compared(own_measures.named_by((f"{tmp_path}/mine.py:own",))).values()
+        return grids.chains(SMOKE, "released", (4,), measure=own)[0]
+
+    compute_here([first := run_with(0.1)], store)
+    before = store.read(first).measurements["uniform_nu"]
+    assert store.read(run_with(0.1)) and not store.read(edited := run_with(0.3))
+    assert edited.key == first.key and compute_here([edited], store).computed == 1
+    assert store.read(edited).measurements["uniform_nu"] == pytest.approx(3 * before)
+    assert len(list(store.folder.glob(".stale/*.json"))) == 1
+
+
+def test_a_measure_in_a_package_is_imported_and_sent_whole(tmp_path):
+    (package := tmp_path / "my_study").mkdir()
+    (package / "__init__.py").touch()
+    (package / "parts.py").write_text("def twice(x):\n    return 2 * x\n")
+    (package / "random.py").write_text(
+        "from __future__ import annotations\nfrom dataclasses import dataclass\n"
+        "from .parts import twice\n@dataclass\nclass Settings:\n    scale: float = 3\n"
+        "def own(h):\n    return twice(Settings().scale * h)\n"
+    )
+    sent = cloudpickle.dumps(own_measures.named_by((f"{package}/random.py:own",))["own"])
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer)(7))"
+    assert subprocess.check_output([sys.executable, "-c", program], input=sent) == b"42\n"
+
+
+@pytest.mark.parametrize("label", ["Gap", "ParNorm", "par_norm", "NEURAL", "Fisher-Rao"])
+def test_a_function_cannot_take_a_built_in_panels_name(label):
+    with pytest.raises(ValueError, match="use the name"):
+        own_measures.compared({label: lambda h: h.risk()})

@@ -27,9 +27,9 @@ def recomputed(tmp_path_factory):
 
 
 def test_every_committed_kind_is_pinned():
-    kinds = {path.parent.name for path in ROOT.glob("paper_figures/records/*/*.json")}
+    kinds = {path.stem for path in ROOT.glob("paper_figures/records/*.jsonl")}
     # Notebook 17 defines the first. Tests hold the others to scikit-learn and to an enumeration.
-    assert kinds - {"stuck_chain", "rivals", "exact_gibbs"} <= {run.kind for run in RUNS}
+    assert kinds and kinds - {"stuck_chain", "rivals", "exact_gibbs"} <= {run.kind for run in RUNS}
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.kind}-{run.key[:6]}")

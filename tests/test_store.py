@@ -159,7 +159,7 @@ def test_weights_whose_header_is_padded_with_zeros_are_damaged(store):
 def test_publishing_only_adds_finished_runs(store):
     other = replace(RUN, seed=1)
     store.write(RUN, RECORD)
-    assert store.manifest() is None and store.publish([RUN, other]) == 1
+    assert store.published() is None and store.publish([RUN, other]) == 1
     store.write(other, RECORD)
-    assert store.manifest() == {RUN.key}
-    assert store.publish([other]) == 1 and store.manifest() == {RUN.key, other.key}
+    assert store.published() == {RUN.key}
+    assert store.publish([other]) == 1 and store.published() == {RUN.key, other.key}

@@ -236,7 +236,7 @@ def by_definition(name, w, logits, labels, shapes):
 def test_a_shipped_measure_and_its_gradient_match_the_definition(example, name, monkeypatch):
     monkeypatch.setattr("pacgibbs.engine.model.AT_ONCE", 4)  # so that the examples go in two parts
     monkeypatch.setattr("pacgibbs.engine.model.paper.AT_ONCE", 4)
-    (task, start, logits), measure = example, measures.named(name, RELEASED)
+    (task, start, logits), measure = example, measures.named(name)
     w, every = start.double().requires_grad_(), task.train.every
     expected = by_definition(name, w, logits, task.train.labels, task.model.shapes.values())
     assert task.whole(measure, start, start, every, RELEASED) == pytest.approx(

@@ -88,7 +88,8 @@ def test_every_committed_csv_states_its_delta():
 )
 def test_only_the_usual_run_replaces_a_published_figure(tmp_path, monkeypatch, changes, place):
     monkeypatch.chdir(tmp_path)
-    Study(records=(folder := tmp_path / "paper_figures") / "records").store.publish([])
+    ((folder := tmp_path / "paper_figures") / "records").mkdir(parents=True)
+    (folder / "records" / "chain.jsonl").touch()
     study = replace(Study(output=folder, delta=0.05), **changes)
     figure = draw(study, pd.DataFrame({"status": ["done"]}))
     assert list(folder.rglob("*.csv")) == [folder / place / "figure_02.csv"]

@@ -136,10 +136,11 @@ def _only(runs: Sequence[Run], study: Study, notebooks: Sequence[Notebook]) -> N
 @_published_only()
 def redraw(study: Study, notebooks: Sequence[Notebook]) -> None:
     store = study.store
-    published = store.manifest() or frozenset()
+    published = store.published() or frozenset()
     if lost := [r for r in every_run(study, notebooks) if r.key in published and not store.read(r)]:
         raise ValueError(
-            f"{len(lost)} published records are missing or damaged, such as {store.path(lost[0])}. "
+            f"{len(lost)} published records are missing or damaged, such as {lost[0].key} in "
+            f"{store.pack_path(lost[0].kind)}. "
             "Restore them with git, or recompute them with `make figures` and their PROFILE."
         )
     drawings = []
@@ -158,7 +159,7 @@ def publish(study: Study, notebooks: Sequence[Notebook]) -> None:
         raise ValueError(
             f"only the usual figures are published: leave out {', '.join(study.changes)}"
         )
-    print(f"Took {study.store.publish(every_run(study, notebooks))} new runs into the manifest.")
+    print(f"Packed {study.store.publish(every_run(study, notebooks))} new runs.")
     redraw(study, notebooks)
     if study.store == Study().store:  # the store that the notebooks show by default
         from tools.pretrained import write_pretrained  # planning must not wait for torch
@@ -223,7 +224,7 @@ def status(study: Study, notebooks: Sequence[Notebook]) -> None:
     print("Times are rough estimates" + (", from the pace of the finished runs." if timed else "."))
     if repeats := len(all_work.keys() & records.keys()):
         print(f"They include {repeats} finished runs to repeat, whose weights are not here.")
-    if (manifest := store.manifest()) is not None and (new := len(records.keys() - manifest)):
+    if (manifest := store.published()) is not None and (new := len(records.keys() - manifest)):
         print(f"{new} finished runs await `make publish`.")
 
 

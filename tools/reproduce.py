@@ -107,7 +107,7 @@ def norms_that_differ(points: Points) -> list[str]:
                 task.model.initial(stream(run.data.name, run.seed, name))
                 for name in ("uniform draw", "reference")
             )
-            measure = measures.named(run.measure, protocol)
+            measure = measures.named(run.measure)
             value = task.whole(measure, draw, reference, task.train.every, protocol)
             if not np.isclose(value, record.measurements["uniform_nu"], 1e-3):
                 found.add(run.measure)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from pacgibbs.certificates.gaussian import certify_gaussian
     from pacgibbs.certificates.holdout import certify_holdout
     from pacgibbs.certificates.sgld import SamplingError, certify_gibbs
-    from pacgibbs.measures import hypothesis_of
+    from pacgibbs.intake.hypothesis import hypothesis_of
     from pacgibbs.network import PaperNetwork
     from pacgibbs.sampler import sgld
     from pacgibbs.small_data.generic import (
@@ -81,7 +81,7 @@ _HOMES = {
     "certify_gibbs": "certificates.sgld",
     "certify_holdout": "certificates.holdout",
     "evaluate": "sweeps.evaluation",
-    "hypothesis_of": "measures",
+    "hypothesis_of": "intake.hypothesis",
     "Neural": "sweeps.learned",
     "learn_measure": "sweeps.learning",
     "sgld": "sampler",

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from pacgibbs.protocols import Schedule
 from pacgibbs.support.validation import checked, non_negative
@@ -45,12 +46,13 @@ def sgld(
             is a chain of its own.
         weights: Where the chain starts: a tensor of floats, which is left as it is.
         batches: Whatever `nu` takes as its second argument, such as the indices of examples.
-        alpha: The concentration α. A tensor gives each chain its own.
+        alpha: The concentration α. A tensor with an entry for each row gives each chain its own.
         step_size: The step size η, likewise.
         generator: The source of the noise. It may also be an iterator of standard normal tensors.
 
     Returns:
-        The last weights. They are not finite if the steps were too long.
+        The last weights. They are not finite if the steps were too long. Half precision would
+        round small steps away, so there the chain is kept, and returned, in float32.
 
     Example:
         Under ν(w) = (w − 3)²/2 the Gibbs law is normal, with mean 3 and variance 1/α.
@@ -65,12 +67,33 @@ def sgld(
     """
     if not (isinstance(weights, Tensor) and weights.is_floating_point()):
         raise ValueError("weights must be one tensor of floats, such as parameters_to_vector gives")
-    if not isinstance(alpha, Tensor):
-        alpha = weights.new_tensor(checked("alpha", alpha, "be positive", lambda x: x > 0))
-    if not isinstance(step_size, Tensor):
-        step_size = weights.new_tensor(non_negative("step_size", step_size))
-    noises = _normals(weights, generator) if isinstance(generator, torch.Generator) else generator
+    alphas = checked("alpha", _numbers(alpha), "be positive", lambda x: x > 0)
+    step_sizes = non_negative("step_size", _numbers(step_size))
+    if torch.is_inference_mode_enabled():  # autograd refuses the tensors that were made in it
+        batches = (tree_map_only(Tensor, Tensor.clone, batch) for batch in batches)
+    with torch.inference_mode(False):
+        start = weights.detach().to(torch.promote_types(weights.dtype, torch.float32), copy=True)
+        if isinstance(generator, torch.Generator):
+            generator = _normals(start, generator)
+        return langevin_chain(
+            lambda w, batch: nu(w.to(weights.dtype), batch),
+            start,
+            batches,
+            alpha=_by_chain("alpha", alphas, start),
+            step_size=_by_chain("step_size", step_sizes, start),
+            noises=generator,
+        )
 
+
+def langevin_chain(
+    nu: Callable[[Tensor, Any], Tensor],
+    weights: Tensor,
+    batches: Iterable[Any],
+    alpha: Tensor,
+    step_size: Tensor,
+    noises: Iterator[Tensor],
+) -> Tensor:
+    """`sgld`, once its arguments are checked."""
     for batch in batches:
         gradient = _gradient(nu, weights, batch)
         weights = langevin_step(weights.detach(), gradient, step_size, alpha, next(noises))
@@ -88,7 +111,23 @@ def _gradient(nu: Callable[[Tensor, Any], Tensor], weights: Tensor, batch: Any) 
 
 def _normals(like: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
     while True:
-        yield torch.empty_like(like).normal_(generator=generator)
+        yield torch.empty_like(like, device=generator.device).normal_(generator=generator).to(like)
+
+
+def _numbers(value: float | Tensor) -> Any:
+    return value.tolist() if isinstance(value, Tensor) else value
+
+
+def _by_chain(name: str, values: Any, weights: Tensor) -> Tensor:
+    """Shaped so that its entries go with the rows of the weights, and not with their columns."""
+    given = weights.new_tensor(values)
+    sizes = zip(given.shape, weights.shape, strict=False)
+    if given.ndim > weights.ndim or any(own not in (1, size) for own, size in sizes):
+        raise ValueError(
+            f"{name} must be one number, or one for each row of the weights. It has the shape "
+            f"{tuple(given.shape)}, and they have {tuple(weights.shape)}."
+        )
+    return given.reshape(*given.shape, *[1] * (weights.ndim - given.ndim))
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,10 @@ class Run:
         """Whether its record, if made here, has the same bits as on any platform that says so."""
         return False
 
+    def is_stale(self, measurements: Mapping[str, Any], published: bool) -> bool:
+        """Whether its record came from other code, in a way that its key does not show."""
+        return False
+
     @cached_property
     def description(self) -> dict[str, Any]:
         return {"kind": self.kind, "method": self.method, **_describe_fields(self)}

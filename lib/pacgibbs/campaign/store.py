@@ -1,14 +1,20 @@
-"""The run store: a folder with one small JSON file for each finished run. See docs/records.md."""
+"""The run store: a small JSON file for each new run, and a pack of published ones for each kind.
+
+See docs/records.md.
+"""
 
 import json
 import uuid
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
+from pacgibbs.campaign import packs
 from pacgibbs.campaign.run import Arrays, Run, key_of
 from pacgibbs.support.files import read_arrays, require_format, write_arrays, write_atomically
 
@@ -36,27 +42,45 @@ class Store:
     def path(self, run: Run) -> Path:
         return self.folder / f"{run.kind}/{run.key}.json"
 
+    def pack_path(self, kind: str) -> Path:
+        return self.folder / f"{kind}.jsonl"
+
     def read(self, run: Run) -> Record | None:
-        """The run's record, or None if it is missing or damaged."""
-        path = self.path(run)
+        """The run's record, or None if it is missing, damaged or stale."""
+        return self._packed(run) or self._loose(run)
+
+    def _packed(self, run: Run) -> Record | None:
+        path = self.pack_path(run.kind)
+        for line in packs.read(path).get(run.key, ()):
+            if (record := _parsed(line, path, run)) and not run.is_stale(record.measurements, True):
+                return record
+        return None
+
+    def _loose(self, run: Run) -> Record | None:
         try:
-            return _parse(path, run)
+            # If two branches computed one run, git's union merge keeps both lines. One counts.
+            line = self.path(run).read_bytes().partition(b"\n")[0]
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (ValueError, RecursionError) as error:
-            _warn_damaged(path, error)
-            return None
+        record = _parsed(line, self.path(run), run)
+        if record and run.is_stale(record.measurements, False):
+            is_listed = run.key in (self._listed() or ())
+            return record if is_listed and not run.is_stale(record.measurements, True) else None
+        return record
 
     def write(self, run: Run, record: Record) -> None:
-        content = {"format": FORMAT, "run": run.description, **vars(record)}
-        line = json.dumps({**content, "checksum": key_of(content)}, allow_nan=False)
-        write_atomically(self.path(run), line + "\n")
+        if self.path(run).exists():  # it is damaged or stale
+            self._put_away(run, self.path(run))
+        write_atomically(self.path(run), _line(run, record) + b"\n")
 
     def set_aside(self, run: Run) -> None:
         """Move a record that is no longer true, and its weights, to `.stale`."""
+        self._put_away(run, self.path(run), self.weights_path(run))
+
+    def _put_away(self, run: Run, *paths: Path) -> None:
         folder, mark = self.folder / ".stale", uuid.uuid4().hex[:8]
         write_atomically(folder / ".gitignore", "*\n")
-        for path in (self.path(run), self.weights_path(run)):
+        for path in paths:
             with suppress(FileNotFoundError):
                 path.replace(folder / f"{run.key}-{mark}{path.suffix}")
 
@@ -91,40 +115,70 @@ class Store:
             raise OSError(f"cannot write to the store {self.folder}: {error.strerror}") from error
 
     def is_empty(self) -> bool:
-        return next(self.folder.glob("*/*.json"), None) is None
+        return not any(self.folder.glob("*.jsonl")) and not any(self.folder.glob("*/*.json"))
 
-    def manifest(self) -> frozenset[str] | None:
+    def was_published(self) -> bool:
+        return any(self.folder.glob("*.jsonl")) or (self.folder / "manifest.txt").exists()
+
+    def published(self) -> frozenset[str] | None:
         """The keys of the published runs, or None if this store has never been published."""
+        if not self.was_published():
+            return None
+        return frozenset(self._listed() or ()).union(*map(packs.read, self.folder.glob("*.jsonl")))
+
+    def _listed(self) -> list[str] | None:
+        """Up to release 0.4.0, published records stayed loose and a manifest listed them."""
         path = self.folder / "manifest.txt"
         if not path.exists():
             return None
         header, *keys = path.read_text().splitlines() or [""]
         if header != _MANIFEST_HEADER:
             raise ValueError(f"{path} does not start with {_MANIFEST_HEADER!r}")
-        return frozenset(keys)
+        return keys
 
     def publish(self, runs: Iterable[Run]) -> int:
-        """Add those of `runs` that have finished to the manifest. Returns how many are new."""
-        old = self.manifest() or frozenset()
-        keys = old | {run.key for run in runs if self.read(run)}
-        lines = [_MANIFEST_HEADER, *sorted(keys), ""]
-        write_atomically(self.folder / "manifest.txt", "\n".join(lines))
-        return len(keys - old)
+        """Pack those of `runs` that have finished. Returns how many are new."""
+        old = self.published() or frozenset()
+        loose = [run for run in runs if self.path(run).exists()]
+        found = {
+            run: record for run in loose if not self._packed(run) and (record := self._loose(run))
+        }
+        self.replace(found)
+        for run in loose:  # only now, so that a kill loses nothing
+            if run in found or self._packed(run) == self._loose(run):
+                self.path(run).unlink(missing_ok=True)
+        return len({run.key for run in found} - old)
+
+    def replace(self, records: Mapping[Run, Record]) -> None:
+        """Put these into the packs, in the place of any that their runs have there."""
+        for kind in {run.kind for run in records}:
+            new = {run.key: _line(run, each) for run, each in records.items() if run.kind == kind}
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / ".packs.lock"):
+                packs.write(self.pack_path(kind), new)
 
 
-def _parse(path: Path, run: Run) -> Record:
-    # If two branches computed one run, git's union merge keeps both lines. The first stands.
-    content = json.loads(path.read_bytes().partition(b"\n")[0])
-    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
-        raise ValueError("it has no format version")
-    require_format(path, content["format"], FORMAT)
-    if content.pop("checksum", None) != key_of(content):
-        raise ValueError("its checksum is wrong")
-    if content["run"] != run.description:
-        raise ValueError("it describes another run")
+def _line(run: Run, record: Record) -> bytes:
+    content = {"format": FORMAT, "run": run.description, **vars(record)}
+    return json.dumps({**content, "checksum": key_of(content)}, allow_nan=False).encode()
+
+
+def _parsed(line: bytes, path: Path, run: Run) -> Record | None:
+    try:
+        content = json.loads(line)
+        if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+            raise ValueError("it has no format version")
+        require_format(path, content["format"], FORMAT)
+        if content.pop("checksum", None) != key_of(content):
+            raise ValueError("its checksum is wrong")
+        if content["run"] != run.description:
+            raise ValueError("it describes another run")
+    except (ValueError, RecursionError) as error:
+        _warn_damaged(path if path.stem == run.key else f"{run.key} in {path}", error)
+        return None
     return Record(content["measurements"], content["provenance"])
 
 
-def _warn_damaged(path: Path, error: Exception) -> None:
+def _warn_damaged(path: Path | str, error: Exception) -> None:
     message = f"{path} is damaged ({error}). Its run counts as missing, to be computed again."
     warnings.warn(message, DamagedRecordWarning, stacklevel=3)

@@ -29,7 +29,7 @@ from pacgibbs.intake.calling import CASTS
 from pacgibbs.intake.copying import evaluated_copy, overrides_modes, private_copy
 from pacgibbs.intake.fresh import Standardised
 from pacgibbs.intake.labels import class_names
-from pacgibbs.intake.user_loss import Loss
+from pacgibbs.intake.user_loss import Loss, in_our_order
 from pacgibbs.support.printing import chance, rounded_up
 
 _WEIGHTS_ONLY = "compares weights only, so it cannot notice other code or plain attributes"
@@ -147,7 +147,7 @@ class Certificate:
             raise ValueError("there is no model to score: pass one to Certificate.from_json")
         if difference := self._difference(self._copy_of(self.model), self.model):
             raise ValueError(f"the model is not the certified one: {difference}")
-        provenance.verify(self, data, loss or self._loss)
+        provenance.verify(self, data, in_our_order(loss) or self._loss)
 
     def to_json(self, *, frozen: bool = True) -> str:
         """Everything, a module's weights included, but no code and no example.

@@ -22,7 +22,7 @@ from pacgibbs.engine.devices import exact_float32
 from pacgibbs.engine.model import BLOCK
 from pacgibbs.intake import own_call
 from pacgibbs.intake.calling import Call, find_call, rounds_by_batch, uncompiled
-from pacgibbs.intake.copying import evaluated_copy, registered
+from pacgibbs.intake.copying import evaluated_copy, moved, registered
 from pacgibbs.intake.examples import are_tensors
 from pacgibbs.intake.fresh import DECLARE
 from pacgibbs.intake.heads import reading_of
@@ -175,7 +175,7 @@ def score_trained(problem: Problem, weights: Tensor) -> Scored:
     unregistered = (*fresh.unregistered, *problem.unregistered)
     training = Training(problem.model.layers(weights), options.independent_weights, unregistered)
     tally = Tally(Classes(problem.names), options.single_output, options.loss)
-    module, data = problem.module(weights).to(problem.task.device), problem.examples
+    module, data = moved(problem.module(weights), problem.task.device), problem.examples
     with bar("scoring", len(index), options.progress, "example") as shown:
         blocks = data.blocks(index)
         found = score(module, blocks, fresh.call, lambda: data.findings, tally, shown, training)
@@ -188,7 +188,7 @@ def score_trained(problem: Problem, weights: Tensor) -> Scored:
         and not (name in fresh.supplied and _equal(buffer, fresh.supplied[name]))
     ]
     known = found.behaviour | {"buffers": extra, "tensors": data.were_tensors}
-    return replace(found, model=found.model.cpu(), behaviour=known)
+    return replace(found, model=moved(found.model, "cpu"), behaviour=known)
 
 
 def _trial(first: Block) -> Block:

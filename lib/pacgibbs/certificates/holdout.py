@@ -8,7 +8,7 @@ from pacgibbs.certificates.certificate import Certificate
 from pacgibbs.certificates.issuing import INDEPENDENT_EXAMPLES, issue
 from pacgibbs.intake.heads import READINGS
 from pacgibbs.intake.tally import Tally
-from pacgibbs.intake.user_loss import Loss, require_loss
+from pacgibbs.intake.user_loss import Loss, in_our_order
 from pacgibbs.support.arguments import explained
 from pacgibbs.support.validation import one_confidence, one_of
 
@@ -54,7 +54,7 @@ def certify_holdout(
             "model must be a torch.nn.Module, a fitted estimator with a predict method, or a "
             f"function, not {model.__name__ if isinstance(model, type) else type(model).__name__}"
         )
-    require_loss(loss)
+    loss = in_our_order(loss)
     options = classes, single_output, loss, per_class, independent_examples, progress
     scored = checks.score_held_out(model, data, *options)
     labels = _every_class(scored.tally) if per_class else ()

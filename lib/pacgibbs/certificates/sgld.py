@@ -18,6 +18,7 @@ from pacgibbs.intake.digest import name_of
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, Problem, prepared
+from pacgibbs.intake.seen import SEEN, require_unseen
 from pacgibbs.measures import Measure
 from pacgibbs.protocols import PROTOCOLS, Protocol
 from pacgibbs.support.arguments import explained
@@ -95,6 +96,7 @@ def certify_gibbs(
 
     options = Options.among(locals())
     examples, generator = gathered(data, independent_examples, progress), stream(seed, "gibbs")
+    unseen = require_unseen(measure, examples) if prior_ratio else []
     with prepared(factory, examples, options, generator) as problem:
         setting, own, other = _setting(problem, rules), problem.sample, problem.prior_sample
         alpha = float(positive("alpha", len(own) if alpha is None else alpha))
@@ -129,10 +131,13 @@ def certify_gibbs(
             INDEPENDENT_EXAMPLES,
             prior,
             f"The measure ({name_of(measure)}) and α were chosen without looking at the "
-            "scored examples.",
+            "scored examples."
+            if len(other) or measure not in list(SEEN)
+            else "α was chosen without looking at the scored examples. The measure is learned, "
+            "and Corollary 4 allows it to have seen them.",
             *([declared] if independent_weights else []),
         ),
-        cautions=cautions,
+        cautions=[*unseen, *cautions],
         settings={
             "measure": name_of(measure),
             "beta": None if beta is None else float(beta),

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from pacgibbs.engine.losses import CLASSIFICATION
-from pacgibbs.intake.copying import private_copy
+from pacgibbs.intake.copying import moved, private_copy
 from pacgibbs.intake.problem import Problem
 from pacgibbs.intake.stand_ins import are_classes
 from pacgibbs.support.randomness import seeded, stream
@@ -76,7 +76,7 @@ def units_of(problem: Problem) -> Units:
 
 def _trained_layers(problem: Problem, index: Tensor) -> list[tuple[list[str], float]]:
     """In the order in which they run: each one's trainable tensors, and the size of its inputs."""
-    module, calls = private_copy(problem.fresh.module).to(problem.task.device), []
+    module, calls = moved(private_copy(problem.fresh.module), problem.task.device), []
     for prefix, layer in module.named_modules():
         own = (f"{prefix}.{name}".lstrip(".") for name, _ in layer.named_parameters(recurse=False))
         names = [name for name in own if name in problem.model.shapes]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pacgibbs.engine.streams import CountedStreams, OwnStreams
 from pacgibbs.protocols import Schedule
-from pacgibbs.sampler import BATCH_SIZE, search_step_size, sgld
+from pacgibbs.sampler import BATCH_SIZE, langevin_chain, search_step_size
 from pacgibbs.support.randomness import seed_of, stream
 
 
@@ -231,9 +231,7 @@ class _Cohort:
             return value
 
         noises = batches[0].streams.normals(weights, self.noisy)
-        weights = sgld(
-            noted, weights, batches, alpha=self.alpha, step_size=step_size, generator=noises
-        )
+        weights = langevin_chain(noted, weights, batches, self.alpha, step_size, noises)
         # NaN and infinity never turn finite again, so one check an epoch finds them.
         means = torch.stack(values, 1).double().mean(1)
         return weights, means.where(weights.isfinite().all(1), math.nan)

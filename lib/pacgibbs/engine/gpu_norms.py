@@ -15,7 +15,8 @@ class OnGpu(Hypotheses):
         return self._squares(values).sqrt()
 
     def log_squared_norms(self, values: Tensor) -> Tensor:
-        return self._squares(values).log()
+        squares = self._squares(values)
+        return squares.log().where(squares > torch.finfo(values.dtype).tiny, -torch.inf)
 
     def _squares(self, values: Tensor) -> Tensor:
         values = values.to(self.weights.device)

@@ -3,6 +3,7 @@
 The paper's grid, a sweep and `certify_gibbs` all set their chains up here.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from pacgibbs import measures
 from pacgibbs.engine.chains import Batch, Chain, Draw, Objective
+from pacgibbs.engine.model.paper import PaperModel
 from pacgibbs.engine.one_at_a_time import one_at_a_time
 from pacgibbs.engine.task import Evaluation, Scores, Task, roughened
-from pacgibbs.engine.traits import BUILT_IN, Traits
+from pacgibbs.engine.traits import BUILT_IN, Traits, by_name, why_nan
 from pacgibbs.gibbs import Nu, start_name
 from pacgibbs.measures import Measure
 from pacgibbs.protocols import Protocol
@@ -36,6 +38,11 @@ class TaskNu(Nu):
 
     def on_batches(self, task: Task, start: Tensor, reference: Tensor, index: Tensor) -> Evaluation:
         """For chains that read `index`. A measure of one network is first tried at `start`."""
+        if task.plain is not task and self.measure is not measures.risk:
+            used = task.model.as_used
+            at_start, at_reference = used(torch.stack([start, reference])).detach()
+            inner = self.on_batches(task.plain, at_start, at_reference, index)
+            return lambda weights, references, batch: inner(used(weights), used(references), batch)
         if not self.traits.batched:
             return one_at_a_time(task, self, start, reference, index, self.protocol)
 
@@ -47,6 +54,13 @@ class TaskNu(Nu):
             h = task.on_batch(weights, references, batch, self.protocol)
             return replace(self, beta=beta, anchor=anchor)(h)
 
+        may_be_negative = self.measure is measures.path_norm and not isinstance(
+            task.model, PaperModel
+        )
+        if may_be_negative and math.isnan(
+            task.whole(self.measure, start, reference, index, self.protocol)
+        ):
+            raise ValueError(f"path_norm is NaN at the start: {why_nan('path_norm')}")
         return evaluate
 
 
@@ -55,15 +69,13 @@ def nu_of(
 ) -> TaskNu:
     """From a built-in measure's name, or from a function."""
     beta = None if beta is None else float(probability("beta", beta))
-    if callable(measure):
+    if callable(measure := by_name(measure)):
         return TaskNu(
             measure, beta, traits=getattr(measure, "_traits", Traits()), protocol=protocol
         )
     usable = [name for name, each in BUILT_IN.items() if has_test_set or not each.reads_test_set]
     one_of("measure", measure, usable)
-    return TaskNu(
-        measures.named(measure, protocol), beta, traits=BUILT_IN[measure], protocol=protocol
-    )
+    return TaskNu(measures.named(measure), beta, traits=BUILT_IN[measure], protocol=protocol)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from pacgibbs.engine.chains import Batch
+from pacgibbs.engine.slopes import misses_a_slope
 from pacgibbs.engine.streams import OwnStreams
 from pacgibbs.engine.task import Evaluation, Task, twice_differentiable, value_of
-from pacgibbs.measures import Hypotheses, Measure
+from pacgibbs.measures import Measure, risk
 from pacgibbs.protocols import Protocol
 from pacgibbs.sampler import BATCH_SIZE
 from pacgibbs.support.randomness import seeded, stream
@@ -29,7 +30,9 @@ def one_at_a_time(
     """The quickest of three ways that suits this measure, which is first checked at `start`."""
     streams = OwnStreams([stream("trial", device=index.device)])
     trial = Batch(index[:1] * 0, index[None, :BATCH_SIZE], streams)
-    if _differentiates(task, measure, start, reference, trial, protocol):
+    differentiates = _differentiates(task, measure, start, reference, trial, protocol)
+    _require_whole_gradient(task, measure, start, reference, trial, protocol)
+    if differentiates:
         return partial(_apart, task, measure, protocol)
     looped = partial(_looped, task, measure, protocol)
     if not task.model.together:
@@ -76,11 +79,11 @@ def _mapped(
                 raise _NeedsLogitsError
             return own["logits"][None]
 
-        def risk() -> Tensor:
+        def own_risk() -> Tensor:
             return model.mean_loss(logits(), own["labels"][None], None)
 
         given = row[None], reference[None], own_index[None], protocol, no_test_set
-        h = task.hypotheses(*given, risk=risk, logits=logits)
+        h = task.hypotheses(*given, risk=own_risk, logits=logits)
         return value_of(measure, replace(h, _labels=lambda: own["labels"]))[0]
 
     return torch.vmap(one)(weights, references, index, known)[:count]
@@ -123,7 +126,7 @@ def _apart(
     with torch.enable_grad(), twice_differentiable():
         weights = weights if weights.requires_grad else weights.detach().requires_grad_()
         for i, chain in enumerate(_rows(task.model.in_use(weights), references, batch)):
-            h, _ = _alone(task, *chain, _part(tested, i), protocol)
+            h, _ = task.alone(*chain, _part(tested, i), protocol)
             values.append(value_of(measure, h))
         return torch.cat(values)
 
@@ -136,19 +139,6 @@ def _part(parts: Callable[[], Any], chain: int) -> Callable[[], Tensor]:
     return lambda: parts()[chain]
 
 
-def _alone(
-    task: Task,
-    row: Tensor,
-    reference: Tensor,
-    index: Tensor,
-    test_index: Callable[[], Tensor],
-    protocol: Protocol,
-) -> tuple[Hypotheses, Tensor]:
-    layers, through = task.through_layers(row)
-    h = task.stepping(through, reference, index, test_index, protocol)
-    return replace(h, weights=row, _layers=lambda: layers), through
-
-
 def _differentiates(
     task: Task, measure: Measure, start: Tensor, reference: Tensor, batch: Batch, protocol: Protocol
 ) -> bool:
@@ -156,7 +146,7 @@ def _differentiates(
     row, taken = start.detach()[None].requires_grad_(), list[Tensor]()
     test_index = partial(task.test_batch, batch)
     with torch.enable_grad(), twice_differentiable():
-        h, through = _alone(task, row, reference[None], batch.examples, test_index, protocol)
+        h, through = task.alone(row, reference[None], batch.examples, test_index, protocol)
         for each in (row, through):
             each.register_hook(taken.append)
         value = value_of(measure, h)
@@ -169,3 +159,25 @@ def _differentiates(
     if not found[0].isfinite().all():
         raise ValueError("the measure must be differentiable, but its gradient is not finite")
     return differentiates
+
+
+def _require_whole_gradient(
+    task: Task, measure: Measure, start: Tensor, reference: Tensor, batch: Batch, protocol: Protocol
+) -> None:
+    """A part of the value that has no gradient would be counted in the bound, but not sampled."""
+    test_index = cache(partial(task.test_batch, batch))
+
+    def value(function: Measure, weights: Tensor) -> Tensor:
+        with seeded(stream("trial")), torch.enable_grad(), twice_differentiable():
+            row = task.model.in_use(weights)[None]
+            h, _ = task.alone(row, reference[None], batch.examples, test_index, protocol)
+            return value_of(function, h)
+
+    # If the risk fails too, the model means it: a straight-through estimator does so.
+    if misses_a_slope(partial(value, measure), start) and not misses_a_slope(
+        partial(value, risk), start
+    ):
+        raise ValueError(
+            "a part of the measure's value has no gradient, so a chain would not follow it. Look "
+            "for item(), float(), numpy() or detach(), and keep to torch's own operations."
+        )

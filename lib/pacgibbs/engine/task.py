@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -58,6 +58,11 @@ class Task:
     def device(self) -> torch.device:
         return self.model.device
 
+    @cached_property
+    def plain(self) -> "Task":
+        """The one that measures read: see `Model.plain`."""
+        return self if self.model.plain is self.model else replace(self, model=self.model.plain)
+
     def scores(self, weights: Tensor, split: Split, index: Tensor | None = None) -> Scores:
         index = split.every if index is None else index
         logits = self.model.scores(weights[None], split.inputs, index[None])[0].double()
@@ -69,7 +74,8 @@ class Task:
         parts = []
         for some in weights.split(64 if weights.is_cuda else 12 if self.model.together else 1):
             logits = self.model.scores(some, split.inputs, split.every.expand(len(some), -1))
-            parts.append(self.model.losses.counted(logits, split.labels))
+            labels = split.labels.expand(len(some), *split.labels.shape)
+            parts.append(self.model.losses.counted(logits, labels))
         return torch.cat(parts)
 
     def loss(self, weights: Tensor, index: Tensor, factors: Tensor | None = None) -> Tensor:
@@ -111,6 +117,11 @@ class Task:
         """A measure's value in a bound: on the whole sample `index`, where the network has
         `scores`. It is in float64 if the measure allows, since α multiplies it.
         """
+        if self.plain is not self:
+            weights, reference = self.model.as_used(torch.stack([weights, reference])).detach()
+            return self.plain.whole(
+                measure, weights, reference, index, protocol, scores, test_scores
+            )
         model, x, labels = self.model, self.train.inputs, self.train.labels[index]
         known = cache(lambda: scores or self.scores(weights, self.train, index))
         tested = cache(lambda: test_scores or self.scores(weights, self.test_set))
@@ -148,15 +159,28 @@ class Task:
         weights: Tensor,
         reference: Tensor,
         index: Tensor,
-        test_index: Callable[[], Tensor],
+        test_index: Callable[[], Tensor] | None,
         protocol: Protocol,
     ) -> Hypotheses:
         def test_risk() -> Tensor:
-            return self.model.loss(
-                weights, self.test_set.inputs, self.test_set.labels, test_index()
-            )
+            test = self.test_set
+            assert test_index
+            return self.model.loss(weights, test.inputs, test.labels, test_index())
 
         return self.hypotheses(weights, reference, index, protocol, cache(test_risk))
+
+    def alone(
+        self,
+        row: Tensor,
+        reference: Tensor,
+        index: Tensor,
+        test_index: Callable[[], Tensor] | None,
+        protocol: Protocol,
+    ) -> tuple[Hypotheses, Tensor]:
+        """One network for a measure that may differentiate, and the weights that its risk reads."""
+        layers, through = self.through_layers(row)
+        h = self.stepping(through, reference, index, test_index, protocol)
+        return replace(h, weights=row, _layers=lambda: layers), through
 
     def through_layers(self, row: Tensor) -> tuple[Mapping[str, Tensor], Tensor]:
         """The layers, and the same weights made from them: a risk then has a gradient in both."""
@@ -186,21 +210,24 @@ class Task:
     ) -> Hypotheses:
         """The last three are given where they are known already."""
         model, x, y = self.model, self.train.inputs, self.train.labels
-        known: dict[str, Tensor] = {}
+        known: dict[tuple[str, bool], Tensor] = {}  # what was found with no gradient has none
 
         def risk_of(other: Any = None) -> Tensor:
             if other is not None:
                 return model.loss(self._row(other, weights), x, y, index).to(weights.dtype)
-            if "risk" not in known:
-                known["risk"] = risk() if risk else model.loss(weights, x, y, index)
-            return known["risk"]
+            if (key := ("risk", torch.is_grad_enabled())) not in known:
+                known[key] = risk() if risk else model.loss(weights, x, y, index)
+            return known[key]
 
         def logits_of(other: Any = None) -> Tensor:
             if other is not None:
                 return _only(model.logits(self._row(other, weights), x, index)).to(weights.dtype)
-            if "logits" not in known:
-                known["logits"] = _only(logits() if logits else model.logits(weights, x, index))
-            return known["logits"]
+            if (key := ("logits", torch.is_grad_enabled())) not in known:
+                known[key] = _only(logits() if logits else model.logits(weights, x, index))
+            return known[key]
+
+        def response_to_ones(values: Tensor, squares_frozen: bool = False) -> Tensor:
+            return model.response_to_ones(values.to(weights.device), x, squares_frozen)
 
         sizes = model.layer_sizes(protocol.splits_biases)
         kind = OnGpu if weights.is_cuda and len(sizes) <= MOST_LAYERS else Hypotheses
@@ -208,9 +235,11 @@ class Task:
             weights=weights,
             reference=reference,
             layer_sizes=sizes,
+            shapes=model.shapes,
+            protocol=protocol,
             risk=risk_of,
             test_risk=test_risk,
-            response_to_ones=lambda values: model.response_to_ones(values.to(weights.device), x),
+            response_to_ones=response_to_ones,
             logits=logits_of,
             _layers=lambda: layers or model.layers(_only(weights)),
             _inputs=lambda: model.inputs(x, _only(index)),

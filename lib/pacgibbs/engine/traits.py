@@ -1,6 +1,7 @@
 """The one table of the built-in measures. It needs no torch, so that planning can read it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,18 @@ BUILT_IN = {
 }
 NORMS = tuple(name for name, traits in BUILT_IN.items() if not traits.reads_data)
 NEURAL = Traits(batched=True, reads_data=False)
+
+
+def by_name(measure: Any) -> Any:
+    """A built-in measure's name, if that is what the function is. Anything else as it is."""
+    is_ours = getattr(measure, "__module__", "") == "pacgibbs.measures"
+    return measure.__name__ if is_ours and getattr(measure, "__name__", "") in BUILT_IN else measure
+
+
+def why_nan(name: str) -> str:
+    if name == "path_norm":
+        return (
+            "the network with squared weights overflows, or gives a negative sum as a layer that "
+            "normalises can make it do. PathNorm is then undefined, so choose another measure"
+        )
+    return "its computation overflows or divides by zero"

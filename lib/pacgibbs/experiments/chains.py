@@ -151,7 +151,7 @@ def _outcome(run: Any, setting: Setting, nu: TaskNu, chain: Chain, end: Draw) ->
     values = {}
     if not end.diverged_in:
         values = setting.measured(nu, end.weights, chain.start, run.role)
-        for name, norm in measures.norms(setting.protocol).items():
+        for name, norm in measures.NORMS.items():
             values[name] = setting.value(norm, end.weights)
         values["largest_weight"] = float(end.weights.abs().max())
     return Outcome(summary(end, values), {"weights": end.weights.cpu().numpy()})

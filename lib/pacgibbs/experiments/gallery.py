@@ -13,6 +13,7 @@ from filelock import FileLock
 from matplotlib.figure import Figure
 from scipy.special import stdtrit
 
+from pacgibbs.campaign import Store
 from pacgibbs.experiments.plots import GREY, close
 from pacgibbs.experiments.reading import latex_table
 from pacgibbs.experiments.study import VARIATIONS, Study, stem
@@ -173,7 +174,7 @@ def _folder(study: Study, name: str, recorded: bool) -> Path:
     """The study's `output`, or a folder in it if a published figure would be replaced there."""
     folder = Path(study.output).expanduser()
     stores = [
-        each.resolve() for each in (folder, folder / "records") if (each / "manifest.txt").exists()
+        each.resolve() for each in (folder, folder / "records") if Store(each).was_published()
     ]
     if not stores:
         return folder

@@ -6,12 +6,14 @@ from itertools import product
 from typing import Any
 
 from pacgibbs.data import Data
+from pacgibbs.engine.traits import by_name
 from pacgibbs.experiments.audit_runs import CertificateRun
 from pacgibbs.experiments.feature_family import PREPARED
+from pacgibbs.experiments.own_measures import OwnMeasure
 from pacgibbs.experiments.profiles import Profile
 from pacgibbs.experiments.rivals import RivalsRun
 from pacgibbs.experiments.runs import ChainRun, PredictorRun, SgdRun
-from pacgibbs.intake.digest import CustomMeasure, custom_measure
+from pacgibbs.intake.digest import name_of
 
 
 def chains(
@@ -21,8 +23,10 @@ def chains(
 
     `settings` are ChainRun's, except that `measure` may also be a function of your own.
     """
-    if callable(settings.get("measure")):
-        settings["measure"] = custom_measure(settings["measure"])
+    if callable(measure := by_name(settings.get("measure"))):
+        settings["measure"] = OwnMeasure.of(name_of(measure), measure)
+    elif measure:
+        settings["measure"] = measure
     return [
         _chain(profile, protocol, data, seed, index, **settings)
         for seed, data, index in product(profile.seeds, profile.data, alpha_indices)
@@ -105,7 +109,7 @@ def pretrained(profile: Profile) -> list[RivalsRun]:
 def variants(
     profile: Profile,
     protocol: str,
-    measure: str | CustomMeasure | PredictorRun,
+    measure: str | OwnMeasure | PredictorRun,
     least_epochs: int | None = None,
 ) -> list[ChainRun]:
     """Section 4.4's plain and D chains at α = m, for a named measure or a predictor.
@@ -134,7 +138,7 @@ def variants(
 def _chain(
     profile: Profile, protocol: str, data: Data, seed: int, index: float, **settings: Any
 ) -> ChainRun:
-    if isinstance(settings.get("measure"), CustomMeasure):
+    if isinstance(settings.get("measure"), OwnMeasure):
         settings |= {"measure": "custom", "custom": settings["measure"]}
     run = ChainRun(
         data=data, protocol=protocol, seed=seed, epochs=profile.epochs, alpha=1, **settings

@@ -1,14 +1,80 @@
 """A reader's own measures, on their way into one of the paper's figures."""
 
+import importlib.util
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from pacgibbs.engine.traits import BUILT_IN
+import cloudpickle
+
+from pacgibbs.campaign.run import Outcome
+from pacgibbs.engine.traits import BUILT_IN, by_name
 from pacgibbs.intake.digest import CustomMeasure, digest
 
-Compared = dict[str, str | CustomMeasure]  # by the name that a table of runs gives each
+if TYPE_CHECKING:  # planning must not wait for torch
+    from pacgibbs.engine.signature import Signature
+
+Compared = dict[str, "str | OwnMeasure"]  # by the name that a table of runs gives each
+_imported: dict[str, ModuleType] = {}  # from readers' folders
+
+
+@dataclass(frozen=True)
+class OwnMeasure(CustomMeasure):
+    """A record of it counts only if it has this measure's signature, as in a sweep."""
+
+    @classmethod
+    def of(cls, name: str, function: Any) -> "OwnMeasure":
+        return cls(name, digest(function, thorough=False), function)
+
+    @cached_property
+    def signature(self) -> "Signature":
+        return self.signed_here()
+
+    def signed_here(self) -> "Signature":
+        """From the paper's network on a few made-up images. A bad measure is refused."""
+        import torch
+
+        from pacgibbs.engine.backends.grouped import Grouped
+        from pacgibbs.engine.model.paper import PaperModel
+        from pacgibbs.engine.objective import nu_of
+        from pacgibbs.engine.signature import signature_of
+        from pacgibbs.engine.task import Split, Task
+        from pacgibbs.protocols import RELEASED
+        from pacgibbs.support.randomness import stream
+
+        examples = Split(torch.randn(10, 28, 28, generator=stream("images")), torch.arange(10))
+        task = Task(PaperModel(Grouped(torch.device("cpu"))), examples, examples)
+        start, reference = (task.model.initial(stream(role)) for role in ("start", "reference"))
+        try:
+            task.whole(self.function, start, reference, examples.every, RELEASED)
+            return signature_of(task, nu_of(self.function, None, RELEASED))
+        except Exception as error:  # the user's code may raise anything
+            reason = f"{type(error).__name__}: {error}"
+            raise ValueError(f"the measure {self.name} fails: {reason}") from error
+
+    def signed(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+        """On a worker, which may have imported other code than the caller did."""
+        signature = {"signature": self.signed_here()}
+        if "signature" in vars(self) and self.rejects(signature, published=False):
+            raise ValueError(
+                f"a worker's measure {self.name} computes something else than yours. It imports "
+                "your modules afresh, so set their variables in the files themselves."
+            )
+        return [replace(each, measurements=each.measurements | signature) for each in outcomes]
+
+    def rejects(self, measurements: Mapping[str, Any], published: bool) -> bool:
+        """A record without a signature cannot be tested, so it counts only if it is published."""
+        if "signature" not in measurements:
+            return not published
+        from pacgibbs.engine.signature import matches
+
+        return not matches(measurements["signature"], self.signature)
 
 
 def listed(given: Any) -> tuple[str, ...]:
@@ -36,10 +102,8 @@ def named_by(entries: tuple[str, ...]) -> dict[str, Any]:
 def _defined_in(path: Path, name: str) -> Any:
     if not path.is_file():
         raise ValueError(f"there is no file {path}, which should hold the measure {name}")
-    # Under a name that cannot be imported, so that a worker is sent the function itself.
-    namespace: dict[str, Any] = {"__name__": f"{path.stem} (measures)", "__file__": str(path)}
     try:
-        exec(compile(path.read_bytes(), path, "exec"), namespace)
+        namespace = vars(_import(path.resolve()))
     except Exception as error:  # the user's code may raise anything
         raise ValueError(f"{path} raised {type(error).__name__}: {error}") from error
     if not callable(namespace.get(name)):
@@ -48,39 +112,54 @@ def _defined_in(path: Path, name: str) -> Any:
     return namespace[name]
 
 
+def _import(path: Path) -> ModuleType:
+    """As `import` would from the folder above its package. It and its neighbours are read anew."""
+    root = next(each for each in path.parents if not (each / "__init__.py").exists())
+    for name, module in list(_imported.items()):
+        if Path(str(module.__file__)).is_relative_to(root):
+            del _imported[name]
+            sys.modules.pop(name, None)
+    name = ".".join(path.relative_to(root).with_suffix("").parts)
+    if name in sys.modules or name in sys.stdlib_module_names:  # it must not replace that one
+        name += "_measures"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not (spec and spec.loader):
+        raise ImportError("it is not a .py file")
+    before, writes, sys.dont_write_bytecode = set(sys.modules), sys.dont_write_bytecode, True
+    sys.path.insert(0, str(root))
+    try:
+        importlib.invalidate_caches()
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    finally:
+        sys.dont_write_bytecode = writes  # cached bytecode misses an edit within the same second
+        with suppress(ValueError):
+            sys.path.remove(str(root))
+        if str(root) not in sys.path:  # for the imports inside its functions
+            sys.path.append(str(root))
+        for new in sys.modules.keys() - before:
+            file = Path(getattr(sys.modules[new], "__file__", None) or "/")
+            if file.is_relative_to(root) and file.relative_to(root).parts[0].removesuffix(
+                ".py"
+            ) in (new.partition(".")[0], path.stem):
+                _imported[new] = sys.modules[new]
+                cloudpickle.register_pickle_by_value(sys.modules[new])  # a worker may lack the file
+    return module
+
+
 def compared(measures: Mapping[str, Any], others: tuple[str, ...] = ()) -> Compared:
     """From a notebook's dict. A function goes by its key there, and a built-in by its own name."""
     found: Compared = {}
+    taken = {each.replace("_", "") for each in (*BUILT_IN, *others, "neural")}
     for label, measure in measures.items():
-        if callable(measure):
-            if label in (*BUILT_IN, *others) or label.endswith(("_d", "_median")):
+        if callable(measure := by_name(measure)):
+            if re.sub(r"[\W_]", "", label).lower() in taken or label.endswith(("_d", "_median")):
                 raise ValueError(f"the figures use the name {label!r} themselves. Choose another.")
-            require_usable(label, measure)
-            found[label] = CustomMeasure(label, digest(measure, thorough=False), measure)
+            found[label] = own = OwnMeasure.of(label, measure)
+            assert own.signature  # before any chain starts
         elif measure in (*BUILT_IN, *others):
             found[measure] = measure
         else:
             known = ", ".join((*BUILT_IN, *others))
             raise ValueError(f"{label} must be a function, or one of {known}, not {measure!r}")
     return found
-
-
-def require_usable(label: str, measure: Any) -> None:
-    """Try it on the paper's network and a few made-up images, before any chain starts."""
-    import torch
-
-    from pacgibbs.engine.backends.grouped import Grouped
-    from pacgibbs.engine.model.paper import PaperModel
-    from pacgibbs.engine.one_at_a_time import one_at_a_time
-    from pacgibbs.engine.task import Split, Task
-    from pacgibbs.protocols import RELEASED
-    from pacgibbs.support.randomness import stream
-
-    examples = Split(torch.randn(10, 28, 28, generator=stream("images")), torch.arange(10))
-    task = Task(PaperModel(Grouped(torch.device("cpu"))), examples, examples)
-    start, reference = (task.model.initial(stream(role)) for role in ("start", "reference"))
-    try:
-        one_at_a_time(task, measure, start, reference, examples.every, RELEASED)
-        task.whole(measure, start, reference, examples.every, RELEASED)
-    except Exception as error:  # the user's code may raise anything
-        raise ValueError(f"the measure {label} fails: {type(error).__name__}: {error}") from error

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pacgibbs.campaign.run import GPU_COST, Arrays, Outcome, Run
 from pacgibbs.data import RECEIVED, Data, raw
 from pacgibbs.engine.traits import BUILT_IN, NEURAL, NORMS, Traits
-from pacgibbs.intake.digest import CustomMeasure
+from pacgibbs.experiments.own_measures import OwnMeasure
 from pacgibbs.protocols import PROTOCOLS, ZOO_SHARES, zoo_order
 from pacgibbs.support.validation import one_of
 
@@ -302,7 +302,7 @@ class ChainRun(ImageRun):
     variant: str | None = None
     sgd: SgdRun | None = None
     predictor: PredictorRun | None = None
-    custom: CustomMeasure | None = None
+    custom: OwnMeasure | None = None
 
     @classmethod
     def execute(
@@ -310,7 +310,8 @@ class ChainRun(ImageRun):
     ) -> list[Outcome]:
         from pacgibbs.experiments.chains import run_chains
 
-        return run_chains(runs, inputs, device)
+        outcomes = run_chains(runs, inputs, device)
+        return runs[0].custom.signed(outcomes) if runs[0].custom else outcomes
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -341,6 +342,9 @@ class ChainRun(ImageRun):
     def m(self) -> int:
         """The size of S."""
         return self.data.examples - round(self.prior_ratio * self.data.examples)
+
+    def is_stale(self, measurements: Mapping[str, Any], published: bool) -> bool:
+        return bool(self.custom and self.custom.rejects(measurements, published))
 
     @property
     def can_be_exact(self) -> bool:

@@ -33,7 +33,7 @@ VARIATIONS: Mapping[str, Any] = {
     "measures": (),
     "datasets": (),
 }
-# While this is set, as by `make redraw` and the tests, runs outside the manifest do not count.
+# While this is set, as by `make redraw` and the tests, runs that are not published do not count.
 PUBLISHED_ONLY = "PACGIBBS_PUBLISHED_ONLY"
 _PACKAGE = Path(__file__).resolve().parent
 _MOST_REPEATS = 100  # with which the largest of the paper's grids has 90,000 runs
@@ -113,8 +113,9 @@ class Study:
 
         If they are not the `published` ones, the study that is returned replaces no such figure.
         """
-        given = {**measures, **own_measures.named_by(self.measures)}
-        found = own_measures.compared(given, tuple(each for each in published if each == "neural"))
+        others = tuple(each for each in published if each == "neural")
+        found = own_measures.compared(measures, others)
+        found |= own_measures.compared(own_measures.named_by(self.measures), others)
         changes = {name: value for name, value in self.changes.items() if name != "compared"}
         if list(found) != list(published):
             changes["compared"] = tuple(found)
@@ -150,10 +151,10 @@ class Study:
         """The folder that holds this study's figures."""
         if self.records:
             return self.store.folder
-        # The clone that holds this folder or this package. A stray paper_figures has no manifest.
+        # The clone that holds this folder or this package. A stray paper_figures has no pack.
         here = Path.cwd()
         places = (place / "paper_figures" for place in (here, *here.parents, *_PACKAGE.parents))
-        published = (each for each in places if (each / "records" / "manifest.txt").exists())
+        published = (each for each in places if Store(each / "records").was_published())
         home = next(published, here / "paper_figures")
         return home if self.profile in ("paper", "reduced") else home / self.profile
 
@@ -189,7 +190,7 @@ class Study:
             advice = _NO_RECORDS if is_full else remedy
             raise ValueError(f"there are no records in {store.folder}. {advice}")
         published = (
-            store.manifest() if os.environ.get(PUBLISHED_ONLY) and not self.compute else None
+            store.published() if os.environ.get(PUBLISHED_ONLY) and not self.compute else None
         )
         found = [
             (run, store.read(run) if published is None or key in published else None)

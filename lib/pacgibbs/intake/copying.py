@@ -7,7 +7,7 @@ off from the notebook's variables.
 """
 
 import copy
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -24,6 +24,7 @@ from pacgibbs.intake.usercode import global_names, is_users, nested_code
 
 Copied = TypeVar("Copied")
 _LEAVES = (Tensor, np.ndarray, np.generic, int, float, str, bytes, bytearray)
+_CONTAINERS = dict, OrderedDict, list, set
 _ENTRIES = ("forward", "__call__", "predict")
 
 
@@ -51,7 +52,35 @@ def copy_on(model: nn.Module, device: torch.device | str) -> nn.Module:
     for module in copied.modules():
         if isinstance(module, nn.DataParallel):
             module.device_ids = []  # as where there is no GPU: it just calls what it wraps
-    return copied.to(device)
+    return moved(copied, device)
+
+
+def moved(model: nn.Module, device: torch.device | str) -> nn.Module:
+    """`model.to(device)`, which also moves the tensors that are plain attributes."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor):
+                vars(module)[name] = value.to(device)
+    return model.to(device)
+
+
+def view_of(model: nn.Module, views: dict[int, nn.Module] | None = None) -> nn.Module:
+    """New modules around the same tensors, flagged as not training. It is quick to make.
+
+    Its parameters can be swapped without touching `model`, which a closure would still reach.
+    """
+    views = {} if views is None else views
+    if id(model) not in views:
+        view = views[id(model)] = object.__new__(type(model))
+        own = vars(view)
+        for name, value in vars(model).items():
+            own[name] = value.copy() if type(value) in _CONTAINERS else value
+        own["training"] = False
+        if isinstance(view, nn.DataParallel):
+            view.device_ids = []
+        for name, child in model._modules.items():
+            view._modules[name] = None if child is None else view_of(child, views)
+    return views[id(model)]
 
 
 def evaluate_all(modules: Sequence[nn.Module]) -> None:
@@ -73,7 +102,12 @@ def _copy(model: Copied, replacing: Mapping[int, Tensor]) -> tuple[Copied, list[
             f"a certificate needs a private copy of the model, but it cannot be copied: {error}. "
             "Remove what it holds open, or wrap the call in a function."
         ) from error
-    return copied, _modules_among([copied, *copier.memo.values()])
+    modules = _modules_among([copied, *copier.memo.values()])
+    for script in (each for each in modules if isinstance(each, torch.jit.ScriptModule)):
+        for parameter in script.parameters(recurse=False):
+            if not parameter.is_leaf:  # its copy would pass gradients on to the original
+                parameter.detach_().requires_grad_()
+    return copied, modules
 
 
 def stop_training(model: nn.Module) -> None:

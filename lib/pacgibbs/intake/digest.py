@@ -97,7 +97,7 @@ class _Fingerprint:
         else:
             try:
                 yield pickle.dumps(value, protocol=4).hex()
-            except (TypeError, pickle.PicklingError) as error:
+            except (TypeError, RuntimeError, pickle.PicklingError) as error:
                 if not self.thorough:
                     raise ValueError(f"the code refers to {value!r}, which has no key") from error
                 yield type(value).__name__  # a sweep checks its records by running them

@@ -70,9 +70,15 @@ class Fresh:
         return self.row.numel()
 
 
-def build(factory: Factory, inputs: Inputs, independent_weights: bool, standardise: bool) -> Fresh:
+def build(
+    factory: Factory,
+    inputs: Inputs,
+    independent_weights: bool,
+    standardise: bool,
+    count: int | None = None,
+) -> Fresh:
     """A factory may well return a trained model, so every weight is drawn again unless the caller
-    vouches for it. `inputs` are a few examples. Call this inside `seeded`.
+    vouches for it. `inputs` are a few examples: `count`, or one a row. Call this inside `seeded`.
     """
     if not isinstance(independent_weights, bool):
         raise ValueError(f"independent_weights must be True or False, not {independent_weights!r}")
@@ -83,7 +89,7 @@ def build(factory: Factory, inputs: Inputs, independent_weights: bool, standardi
         )
     if not callable(factory):
         raise ValueError(f"factory must be a function, not a {type(factory).__name__}")
-    count = rows.count_of(inputs)
+    count = count or rows.count_of(inputs)
     with torch.random.fork_rng(()):  # the factory may set a seed of its own
         supplied = factory if isinstance(factory, nn.Module) else factory()
         if not isinstance(supplied, nn.Module):
@@ -104,7 +110,7 @@ def build(factory: Factory, inputs: Inputs, independent_weights: bool, standardi
         trainable = _as_in_training(trial, call, inputs, outputs)
         if overrides_modes(module.modules()) and trainable:
             stop_training(module.train())
-    module = _with_shapes(module, call, rows.taken(inputs, slice(2)))
+    module = _with_shapes(module, call, inputs)
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     reads = Reads(module, counts_numbers=False)
     if not independent_weights:
@@ -132,11 +138,11 @@ def _with_shapes(module: nn.Module, call: Call, inputs: Inputs) -> nn.Module:
     """Lazy layers get their shapes from made-up inputs. Any other model is left unrun."""
     for value in (0, 1):  # a length may not be 0
         warmed = private_copy(module)
-        blank = rows.mapped(
-            lambda c, value=value: torch.full_like(c, value) if isinstance(c, Tensor) else c,
-            call.prepared(module, inputs),
-        )
         with suppress(Exception):
+            blank = rows.mapped(
+                lambda c, value=value: torch.full_like(c, value) if isinstance(c, Tensor) else c,
+                call.prepared(module, rows.taken(inputs, slice(2))),
+            )
             call.apply(warmed, blank)
             before, after = registered(module), registered(warmed)
             same = before.keys() == after.keys() and all(

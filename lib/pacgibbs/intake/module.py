@@ -1,13 +1,15 @@
-"""Any torch module as a `Model`, by the fastest way that gives the module's own results."""
+"""Any torch module as a `Model`: a function of flat weights. `ways` chooses how it is run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import checkpoint
 
-from pacgibbs import network
 from pacgibbs.engine.backends import choose_backend
 from pacgibbs.engine.losses import CLASSIFICATION, Losses
 from pacgibbs.engine.model import Model
@@ -15,16 +17,29 @@ from pacgibbs.engine.model.paper import PaperModel
 from pacgibbs.intake import frozen, rows
 from pacgibbs.intake.calling import Call
 from pacgibbs.intake.copying import private_copy, registered, stop_training
-from pacgibbs.intake.fresh import Fresh, redraw
+from pacgibbs.intake.fresh import redraw
 from pacgibbs.intake.frozen import Remembered
 from pacgibbs.intake.heads import Head
-from pacgibbs.intake.own_call import same
+from pacgibbs.intake.in_use import Masks, fold, tensors_in_use
 from pacgibbs.intake.rows import Inputs
 from pacgibbs.support.randomness import seeded, stream
 
-_SMALL = 100_000  # weights. A larger model gains nothing from running beside others.
+SMALL = 100_000  # weights. A larger model gains nothing from running beside others.
 _LIGHT = nn.Linear, nn.BatchNorm1d, nn.LayerNorm
+# Its name varies with torch's version. If none is found, the gradients differ and copies are used.
+_RECOMPUTING = {n: f for n, f in vars(checkpoint).items() if "without_reentrant_generator" in n}
 _REUSING = nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention
+
+
+@dataclass(frozen=True)
+class Way:
+    """How a module is run. By default its parameters are swapped for the length of a call."""
+
+    copies: bool = False  # a new copy for every call
+    without_cudnn: bool = False  # whose recurrent layers have no gradient in evaluation mode
+    fault: str = ""  # why no gradient can be had
+    folds: bool = False  # it uses other weights than its parameters
+    masks: Masks = "keep"
 
 
 class ModuleModel(Model):
@@ -36,14 +51,12 @@ class ModuleModel(Model):
         call: Call,
         head: Head = Head(),  # noqa: B008 (it is frozen)
         losses: Losses = CLASSIFICATION,
+        way: Way = Way(),
     ) -> None:
-        self.module, self.call, self.head, self.losses = module, call, head, losses
+        self.module, self.call, self.head, self.losses, self.way = module, call, head, losses, way
         self._trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self.shapes = {name: tuple(p.shape) for name, p in self._trainable.items()}
         self.device = next(iter(self._trainable.values())).device
-        self.dtype = self.weights().dtype
-        trained = (m for m in module.modules() if any(p.requires_grad for p in m.parameters()))
-        self.reuses_weights = any(isinstance(part, _REUSING) for part in trained)
         names = {id(parameter): name for name, parameter in self._trainable.items()}
         self._places = [
             (part._parameters, key, names[id(parameter)])
@@ -52,9 +65,51 @@ class ModuleModel(Model):
             if id(parameter) in names
         ]
         self._fixed = _fixed_entries(module, self._trainable)
-        self._fixed_values = self.weights()
-        self.copies = False  # a new copy for every call, where swapping parameters is not enough
+        self._first_weights = self.weights()
+        self.dtype = self._first_weights.dtype
         self._replay: frozen.Replay | None = None
+
+    @cached_property
+    def reuses_weights(self) -> bool:  # type: ignore[override]
+        trained = (m for m in self.module.modules() if any(p.requires_grad for p in m.parameters()))
+        return any(isinstance(part, _REUSING) for part in trained)
+
+    def on(self, module: nn.Module, way: Way) -> "ModuleModel":
+        """The same for a copy of the module."""
+        model = type(self)(module, self.call, self.head, self.losses, way)
+        model.is_light = self.is_light
+        return model
+
+    @property
+    def plain(self) -> "ModuleModel":
+        return self._folded if self.way.folds else self
+
+    @cached_property
+    def _folded(self) -> "ModuleModel":
+        learning = {id(each): each for each in self.module.buffers()}  # as batch statistics do
+        module = fold(private_copy(self.module, learning), self.way.masks)
+        return self.on(module, replace(self.way, folds=False))
+
+    def as_used(self, weights: Tensor) -> Tensor:
+        if not self.way.folds:
+            return self.in_use(weights)
+        found = []
+        for row in weights:
+            with self._holding(row) as module:
+                tensors = tensors_in_use(module, self.way.masks)
+            found.append(torch.cat([tensors[name].flatten() for name in self.plain.shapes]))
+        return torch.stack(found).to(weights.dtype)
+
+    def trial_weights(self) -> list[Tensor]:
+        """Two sets near the module's own."""
+        weights = self.weights()
+        noise = torch.randn(2, len(weights), generator=stream("trial weights")).to(weights)
+        return list(weights + 0.05 * noise)
+
+    @torch.no_grad()
+    def load(self, weights: Tensor) -> list[nn.Parameter]:
+        """Put them into the module for good. Returns its trainable parameters."""
+        return [self._trainable[name].copy_(each) for name, each in self.layers(weights).items()]  # type: ignore[misc]
 
     def weights(self) -> Tensor:
         """The module's own."""
@@ -64,7 +119,7 @@ class ModuleModel(Model):
     def in_use(self, weights: Tensor) -> Tensor:
         if self._fixed is None:
             return weights
-        return torch.where(self._fixed, self._fixed_values.to(weights.dtype), weights)
+        return torch.where(self._fixed, self._first_weights.to(weights.dtype), weights)
 
     def initial(self, generator: torch.Generator) -> Tensor:
         with seeded(generator):
@@ -81,30 +136,46 @@ class ModuleModel(Model):
             raise ValueError("the measure reads h.inputs, but the inputs differ in shape")
         return self.call.prepared(self.module, getattr(found, "inputs", found))
 
-    def outputs(self, weights: Tensor, inputs: Inputs) -> Tensor:
-        """One network's scores [examples, classes] on one batch."""
-        scores = self._scores_before_head(weights, inputs)
+    def outputs(self, weights: Tensor | None, inputs: Inputs, count: int | None = None) -> Tensor:
+        """One network's scores [examples, classes] on one batch. None is for its own weights."""
+        scores = self._scores_before_head(weights, inputs, count or rows.count_of(inputs))
+        if scores.dtype in (torch.float16, torch.bfloat16):  # too coarse to take a loss in
+            scores = scores.float()
         if scores.shape[1] == 1 and self.losses is CLASSIFICATION:  # class 1's lead over class 0
             return torch.cat([torch.zeros_like(scores), scores], 1)
         return scores
 
-    def _scores_before_head(self, weights: Tensor, inputs: Inputs) -> Tensor:
-        count, replaying = rows.count_of(inputs), nullcontext()
+    def _scores_before_head(self, weights: Tensor | None, inputs: Inputs, count: int) -> Tensor:
+        replaying: Any = nullcontext()
         if isinstance(inputs, Remembered):
-            assert self._replay
-            inputs, replaying = inputs.inputs, self._replay.playing(inputs.outputs, count)  # type: ignore[assignment]
+            replaying = self._replay.playing(inputs.outputs, count) if self._replay else replaying
+            inputs = inputs.inputs
         if not all(type(c) is Tensor and not c.is_sparse for c in rows.columns(inputs)):
             inputs = self.call.prepared(self.module, inputs)
-        with self._holding(weights) as module, replaying:
+        if self.way.fault and weights is not None and torch.is_grad_enabled():
+            raise ValueError(self.way.fault)
+        holding = nullcontext(self.module) if weights is None else self._holding(weights)
+        with holding as module, replaying, _Plainly(self.way.without_cudnn):
             return self.head.scores(lambda: self.call.apply(module, inputs), count)
 
-    def response_to_ones(self, weights: Tensor, x: Any) -> Tensor:
+    def response_to_ones(self, weights: Tensor, x: Any, squares_frozen: bool = False) -> Tensor:
         if not self.head.separable:
             raise ValueError("the model gives probabilities, and their scores cannot be read")
         first = rows.some(x, 1)
         first = self.call.prepared(self.module, getattr(first, "inputs", first))
         ones = rows.mapped(torch.ones_like, first)
-        return torch.cat([self.outputs(row, ones).sum(1) for row in weights])
+        model = self._with_frozen_squared if squares_frozen else self
+        return torch.cat([model.outputs(row, rows.copied(ones)).sum(1) for row in weights])
+
+    @cached_property
+    def _with_frozen_squared(self) -> "ModuleModel":
+        if all(each.requires_grad for each in self.module.parameters()):
+            return self
+        module = fold(private_copy(self.module), None)
+        for each in module.parameters():
+            if not each.requires_grad:
+                each.square_()
+        return self.on(module, self.way)
 
     @contextmanager
     def training(self, needs_eval: bool) -> Iterator[None]:
@@ -119,9 +190,9 @@ class ModuleModel(Model):
 
     def remember(self, x: Any, tick: Callable[[int], Any] = lambda _: None) -> Any:
         """`x`, with the outputs of the frozen parts beside it if that saves work."""
-        if self.copies:
+        if self.way.copies:
             return x
-        trials = [each.requires_grad_() for each in _two_draws(self)]
+        trials = [each.requires_grad_() for each in self.trial_weights()]
 
         def forward(inputs: Inputs, which: int) -> Tensor:
             return self.outputs(trials[which], rows.copied(inputs))
@@ -149,7 +220,7 @@ class ModuleModel(Model):
     def _holding(self, weights: Tensor) -> Iterator[nn.Module]:
         """The module with these weights in the place of its parameters, under all their names."""
         layers = {n: v.to(self._trainable[n].dtype) for n, v in self.layers(weights).items()}
-        if self.copies:
+        if self.way.copies:
             kept = {id(each): each for each in registered(self.module).values()}
             copied = private_copy(
                 self.module,
@@ -168,6 +239,30 @@ class ModuleModel(Model):
                 parameters[key] = self._trainable[name]
 
 
+class _Plainly:
+    """Switches off activation checkpointing, and cuDNN if asked, for one forward pass.
+
+    Checkpointing changes no value. But it runs a block again in the backward pass, and the module
+    has its own weights back by then.
+    """
+
+    def __init__(self, without_cudnn: bool) -> None:
+        self.switches = without_cudnn and torch.is_grad_enabled() and torch.backends.cudnn.enabled
+
+    def __enter__(self) -> None:
+        checkpoint.CheckpointFunction.apply = lambda block, _, *inputs: block(*inputs)
+        vars(checkpoint).update(dict.fromkeys(_RECOMPUTING, lambda *_, **__: iter([None])))
+        if self.switches:
+            torch.backends.cudnn.enabled = False
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(AttributeError):  # another thread was first
+            del checkpoint.CheckpointFunction.apply
+        vars(checkpoint).update(_RECOMPUTING)
+        if self.switches:
+            torch.backends.cudnn.enabled = True
+
+
 class FastModuleModel(PaperModel, ModuleModel):
     """A user's `PaperNetwork`, computed by the paper's back end."""
 
@@ -180,7 +275,7 @@ def is_light(model: Any, inputs: Any) -> bool:
     """A small module on a table, whose only layers with weights are dense or normalising."""
     if not isinstance(model, nn.Module) or getattr(inputs, "ndim", 0) != 2:
         return False
-    if sum(each.numel() for each in model.parameters()) > _SMALL:
+    if sum(each.numel() for each in model.parameters()) > SMALL:
         return False
     weighted = [part for part in model.modules() if next(part.parameters(False), None) is not None]
     return bool(weighted) and all(type(part) in _LIGHT for part in weighted)
@@ -188,62 +283,11 @@ def is_light(model: Any, inputs: Any) -> bool:
 
 def _fixed_entries(module: nn.Module, trainable: dict[str, nn.Parameter]) -> Tensor | None:
     """Among the flat weights: those that their layer never trains, which are padding rows."""
+    tables = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    if not (padded := [each for each in tables if each.padding_idx is not None]):
+        return None
     marks = {id(each): torch.zeros_like(each, dtype=torch.bool) for each in trainable.values()}
-    found = False
-    for layer in module.modules():
-        is_table = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
-        if is_table and layer.padding_idx is not None and id(layer.weight) in marks:
-            marks[id(layer.weight)][layer.padding_idx] = True  # type: ignore[index]
-            found = True
-    return torch.cat([each.flatten() for each in marks.values()]) if found else None
-
-
-def model_of(fresh: Fresh, x: Any, head: Head, losses: Losses, together: bool) -> ModuleModel:
-    """The fastest way to run this module that gives its own results. `x` is prepared already.
-
-    Examples go only through copies here, so the module that is returned has met none.
-    """
-    inputs, usual = rows.some(x, 4), (fresh.call, head, losses)
-    truth, swapped = (ModuleModel(private_copy(fresh.module), *usual) for _ in range(2))
-    truth.copies = True
-    draws = _two_draws(truth)
-    index = torch.arange(rows.count_of(inputs), device=truth.device)
-
-    def agrees(outputs: Callable[[Tensor], Tensor]) -> bool:
-        with suppress(Exception), torch.enable_grad(), seeded(stream("trial")):
-            found = [outputs(weights.clone().requires_grad_()).detach() for weights in draws]
-            return all(same(*pair, 1e-4) for pair in zip(expected, found, strict=True))
-        return False
-
-    model = ModuleModel(private_copy(fresh.module), *usual)
-    model.is_light = is_light(fresh.module, x)
-    expected: list[Tensor] = []
-    with suppress(Exception), torch.no_grad(), seeded(stream("trial")):  # a script is not copied so
-        expected = [truth.outputs(weights, rows.copied(inputs)) for weights in draws]
-    scripted = any(isinstance(each, torch.jit.ScriptModule) for each in fresh.module.modules())
-    if scripted or not expected:
-        return model
-    if type(fresh.module) is network.PaperNetwork and _suits_kernel(model, x):
-        fast = FastModuleModel(model.module)
-        if agrees(lambda weights: fast.scores(weights[None], inputs, index[None])[0]):
-            return fast
-    model.copies = not agrees(lambda weights: swapped.outputs(weights, rows.copied(inputs)))
-    if together and not model.copies and sum(model.sizes) <= _SMALL:
-        swapped.together = not isinstance(x, rows.Ragged)
-        model.together = swapped.together and agrees(
-            lambda weights: swapped.logits(weights[None], inputs, index[None])[0]
-        )
-    return model
-
-
-def _suits_kernel(model: ModuleModel, x: Any) -> bool:
-    tensors = (x, *model.module.parameters())
-    single = all(isinstance(each, Tensor) and each.dtype == torch.float32 for each in tensors)
-    usual = single and model.losses is CLASSIFICATION
-    return usual and tuple(model.shapes.values()) == network.SHAPES and x.is_contiguous()
-
-
-def _two_draws(model: ModuleModel) -> list[Tensor]:
-    weights = model.weights()
-    noise = torch.randn(2, len(weights), generator=stream("trial weights")).to(weights)
-    return list(weights + 0.05 * noise)
+    padded = [each for each in padded if id(each.weight) in marks]
+    for table in padded:
+        marks[id(table.weight)][table.padding_idx] = True
+    return torch.cat([each.flatten() for each in marks.values()]) if padded else None

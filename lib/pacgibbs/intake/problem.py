@@ -17,16 +17,17 @@ from pacgibbs.engine.task import Split, Task
 from pacgibbs.engine.traits import Traits
 from pacgibbs.intake import own_call, returned, rows, tables
 from pacgibbs.intake.calling import Call, rounds_by_batch, uncompiled
-from pacgibbs.intake.copying import evaluated_copy, private_copy
+from pacgibbs.intake.copying import evaluated_copy, moved, private_copy
 from pacgibbs.intake.examples import Examples
 from pacgibbs.intake.fresh import Factory, Fresh, Standardised, build
 from pacgibbs.intake.heads import READINGS, head_of
 from pacgibbs.intake.labels import Classes, Labels, class_names, is_numbers
-from pacgibbs.intake.module import ModuleModel, model_of
+from pacgibbs.intake.module import ModuleModel
 from pacgibbs.intake.source import Block
 from pacgibbs.intake.stand_ins import losses_for
 from pacgibbs.intake.tally import not_finite
-from pacgibbs.intake.user_loss import Loss, require_loss, require_same_losses
+from pacgibbs.intake.user_loss import Loss, in_our_order, require_same_losses
+from pacgibbs.intake.ways import model_of
 from pacgibbs.sampler import BATCH_SIZE
 from pacgibbs.support.progress import bar
 from pacgibbs.support.randomness import seeded, stream
@@ -59,7 +60,7 @@ class Options:
         one_of("device", self.device, ("auto", "cpu", "cuda"))
         one_of("standardise", self.standardise, (True, False))
         one_of("single_output", self.single_output, READINGS)
-        require_loss(self.loss)
+        object.__setattr__(self, "loss", in_our_order(self.loss))
         object.__setattr__(self, "classes", class_names(self.classes))
         if self.standardise and not self.prior_ratio:
             raise ValueError(
@@ -168,7 +169,7 @@ def prepare(
         _require_columns(returned.columns_of(fresh.module), examples.findings.columns)
     if device.type == "cuda" and options.device == "auto" and not _runs_on(device, fresh, few):
         device = torch.device("cpu")
-    placed = replace(fresh, module=private_copy(fresh.module).to(device))
+    placed = replace(fresh, module=moved(private_copy(fresh.module), device))
     readable = order[: for_prior or count]  # whatever settles the prior's training reads only these
     trial, block = private_copy(fresh.module), max(examples.blocks(readable[:8]), key=len)
     with seeded(stream("checks")):
@@ -304,8 +305,8 @@ def require_finite(module: nn.Module, call: Call, examples: Examples) -> None:
 @torch.no_grad()
 def _runs_on(device: torch.device, fresh: Fresh, inputs: Any) -> bool:
     try:
-        fresh.call(private_copy(fresh.module).to(device), inputs)
-    except (RuntimeError, TypeError) as error:  # it keeps a plain tensor on the CPU, say
+        fresh.call(moved(private_copy(fresh.module), device), inputs)
+    except (RuntimeError, TypeError) as error:  # it makes a tensor on the CPU, say
         warnings.warn(f"Using the CPU: the model fails on the GPU ({error})", stacklevel=1)
         return False
     return True

@@ -61,7 +61,7 @@ class Reading:
         for block in self.source:
             yield block
             self._repeats.add(only(block, self.keys))
-            for digest in _digests(block):
+            for digest in row_digests(block):
                 self._sum += int.from_bytes(digest)
                 self._chain.update(digest)
             if block.whole:
@@ -147,7 +147,7 @@ def _unpadded(batches: Sequence[Block]) -> list[Regrouping]:
     return []
 
 
-def _digests(block: Block) -> list[bytes]:
+def row_digests(block: Block) -> list[bytes]:
     """One for each example. The numbers' type and their container change nothing."""
     columns = [*rows.columns(block.inputs), block.labels]
     if not block.has_rows:

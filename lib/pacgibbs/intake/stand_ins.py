@@ -12,7 +12,7 @@ from torch.nn import functional
 from pacgibbs.engine.devices import following
 from pacgibbs.engine.losses import EachExample, Losses
 from pacgibbs.intake.heads import Head
-from pacgibbs.intake.user_loss import Loss, checked_losses, matched
+from pacgibbs.intake.user_loss import Loss, checked_losses, matched, require_own_losses
 from pacgibbs.support.randomness import stream
 
 _FLOOR = math.exp(-4)  # as in the bounded cross-entropy
@@ -64,7 +64,8 @@ def losses_for(
     if regression and not head.step:
         near = targets.float().view_as(near) + 0.1 * spread * near
     own_loss = matched(loss, *arguments(near, targets))
-    counted(near, targets)  # a bad loss is refused before any training
+    # A bad loss is refused before any training. A good model's losses could all be 0, unlike these.
+    require_own_losses(own_loss, *arguments(near, targets), counted(near, targets).numpy())
     if _has_gradient(own, near, targets):
         return Losses(counted, unstuck, unstuck) if regression else Losses(counted, own, own)
     if regression:

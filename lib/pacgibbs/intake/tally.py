@@ -23,8 +23,6 @@ from pacgibbs.intake.user_loss import (
 )
 from pacgibbs.small_data.holdout_bounds import level_sums
 
-_COMPARED = 32  # examples whose losses are computed again without the others
-
 
 @dataclass
 class Count:
@@ -153,8 +151,7 @@ class Tally:
         if not first:
             self.first_losses = values
         if rows.length(predictions) == len(block):
-            if first < _COMPARED:
-                require_own_losses(loss, predictions, labels, values[: _COMPARED - first])
+            require_own_losses(loss, predictions, labels, values)
             others = rows.taken(predictions, torch.arange(len(block)).roll(len(block) // 2))
             self.mismatched += float(np.nansum(rows.as_numpy(loss(others, rows.copied(labels)))))
         classes = None

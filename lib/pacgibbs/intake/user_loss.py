@@ -1,8 +1,11 @@
 """Calling a user's `loss(predictions, labels)`, on their own outputs and their own labels."""
 
+import inspect
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,15 +15,70 @@ from torch import Tensor
 
 from pacgibbs.intake import rows
 from pacgibbs.intake.calling import output_parts
+from pacgibbs.intake.digest import name_of
 from pacgibbs.intake.labels import is_numbers
 from pacgibbs.intake.source import Block
 
 Loss = Callable[[Any, Any], Any]  # predictions and labels → a value in [0, 1] for each example
+_PREDICTIONS = re.compile(
+    r"y?(pred\w*|hat|p|prob\w*|scores?|logits?|out|outputs?|guess\w*|estimate\w*|forecasts?)"
+)
+_LABELS = re.compile(r"y?(true|truths?|t|labels?|targets?|actuals?|gt|gold|observed|real|test)")
 
 
-def require_loss(loss: Any) -> None:
+def in_our_order(loss: Any) -> Loss | None:
+    """A loss that names its arguments as scikit-learn does, (y_true, y_pred), gets that order."""
     if loss is not None and not callable(loss):
         raise ValueError(f"loss must be a function of predictions and labels, not {loss!r}")
+    try:
+        first, second, *_ = inspect.signature(getattr(loss, "forward", loss)).parameters
+    except (TypeError, ValueError):  # it has no names to read
+        return loss
+    roles = _role(first), _role(second)
+    if roles == ("labels", "predictions") or (first, roles[1]) == ("y", "predictions"):
+        return _LabelsFirst(loss)
+    if roles in (("labels", None), (None, "predictions")):
+        return _EitherOrder(loss, f"({first}, {second})")
+    return loss
+
+
+def _role(name: str) -> str | None:
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    if any(_PREDICTIONS.fullmatch(word) for word in words):
+        return "predictions"
+    return "labels" if any(_LABELS.fullmatch(word) for word in words) else None
+
+
+@dataclass(frozen=True)
+class _LabelsFirst:
+    loss: Loss
+
+    @property
+    def __name__(self) -> str:
+        return name_of(self.loss)
+
+    def __call__(self, predictions: Any, labels: Any) -> Any:
+        return self.loss(labels, predictions)
+
+
+@dataclass(frozen=True)
+class _EitherOrder(_LabelsFirst):
+    """Only one name speaks for the other order, so the order must not matter."""
+
+    names: str
+
+    def __call__(self, predictions: Any, labels: Any) -> Any:
+        found = self.loss(predictions, labels)
+        try:
+            values, others = rows.as_numpy(found), rows.as_numpy(self.loss(labels, predictions))
+        except Exception:  # so it was not written for that order
+            return found
+        if values.shape == others.shape and not np.allclose(values, others, equal_nan=True):
+            raise ValueError(
+                f"the order of the loss's arguments matters, and their names {self.names} leave it "
+                "open. Name them (predictions, labels) or (labels, predictions)."
+            )
+        return found
 
 
 def arguments_for(outputs: Any, block: Block) -> tuple[Any, Any]:
@@ -81,15 +139,21 @@ def checked_losses(loss: Loss, predictions: Any, labels: Any, first: int) -> NDA
 
 
 def require_own_losses(loss: Loss, predictions: Any, labels: Any, values: NDArray[Any]) -> None:
-    """Each is tried beside a copy of itself, since a loss may squeeze a batch of one away."""
-    for row, value in enumerate(values):
-        twice = rows.taken((predictions, labels), torch.tensor([row, row]))
+    """The direct comparison: a batch's losses must be those of its examples in other company.
+
+    It is cut into two unequal parts. The rows of the largest and the least loss are also tried
+    alone, each beside a copy of itself, since a loss may squeeze a batch of one away.
+    """
+    every, cut = np.arange(len(values)), max(len(values) // 3, 2)
+    groups = [np.array([row, row]) for row in (values.argmax(), values.argmin())]
+    groups += [part for part in (every[:cut], every[cut:]) if len(part) > 1]
+    for group in groups:
         with np.errstate(all="ignore"):
-            found = float(rows.as_numpy(loss(*twice)).ravel()[0])
-        if not abs(found - value) <= 1e-4:
+            found = rows.as_numpy(loss(*rows.taken((predictions, labels), torch.from_numpy(group))))
+        if found.size != len(group) or not np.allclose(found.ravel(), values[group], 1e-3, 1e-6):
             raise ValueError(
                 "an example's loss depends on the others in its batch. Scale it by constants that "
-                "were chosen in advance, and not by the labels' spread or their largest. Check "
+                "were chosen in advance, and not by the batch's size, spread or largest. Check "
                 "too that no column is broadcast against a flat array."
             )
 
@@ -100,7 +164,7 @@ def require_same_losses(loss: Loss, outputs: Any, block: Block, counted: NDArray
     loss = matched(loss, *arguments)
     own = checked_losses(loss, *arguments, 0)
     if rows.length(arguments[0]) == len(block):
-        require_own_losses(loss, *arguments, own[:8])
+        require_own_losses(loss, *arguments, own)
     # Rounding may carry an output over a step of the loss.
     if (abs(own - counted) > 1e-2).sum() > len(block) // 50:
         raise ValueError(

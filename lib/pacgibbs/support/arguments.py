@@ -23,7 +23,8 @@ MEANINGS = {
     "prior_ratio": "The random share of the examples that the prior reads. They are not scored.",
     "lr": "Adam's learning rate in the training of the prior's centre.",
     "loss": "`loss(predictions, labels)`, which gives each example a value in [0, 1]. It gets "
-    "the labels as you have them. Without it the risk is the error rate.",
+    "the labels as you have them, and first if it names them first, as in `(y_true, y_pred)`. "
+    "Without it the risk is the error rate.",
     "protocol": '"released" follows the authors\' code, and "described" their text.',
     "seed": "Fixes the split and every random draw.",
     "device": '"cpu" or "cuda"; or "auto", which takes a GPU for work that is wide enough.',

@@ -1,6 +1,7 @@
 """Writing files so that a crash or a second writer never leaves half of one."""
 
 import io
+import math
 import os
 import uuid
 import zipfile
@@ -53,6 +54,7 @@ def read_arrays(path: Path, newest: int) -> Arrays:
                 for name in archive.namelist():
                     # Read whole: numpy stops where a header says, maybe short of the checksum.
                     member = io.BytesIO(archive.read(name))
+                    _require_whole(member)
                     arrays[name.removesuffix(".npy")] = np.load(member, allow_pickle=False)
             version = int(arrays.pop("format"))
         except MemoryError:
@@ -61,6 +63,16 @@ def read_arrays(path: Path, newest: int) -> Arrays:
             raise ValueError(str(error)) from error
     require_format(path, version, newest)
     return arrays
+
+
+def _require_whole(member: io.BytesIO) -> None:
+    """numpy sets aside whatever memory a header asks for, before it reads."""
+    is_first = np.lib.format.read_magic(member) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read(member)
+    if math.prod(shape) * dtype.itemsize > len(member.getvalue()):
+        raise ValueError(f"an array claims the shape {shape}, which is more than it holds")
+    member.seek(0)
 
 
 def require_format(path: Path, version: int, newest: int) -> None:

@@ -16,10 +16,13 @@ from pacgibbs import campaign
 from pacgibbs.campaign.planning import seconds
 from pacgibbs.certificates.certificate import warn_caller
 from pacgibbs.certificates.training import default_epochs
+from pacgibbs.engine.signature import matches
+from pacgibbs.engine.traits import by_name
 from pacgibbs.intake.digest import custom_measure
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, Problem, suits_gpu
+from pacgibbs.intake.seen import require_unseen
 from pacgibbs.intake.user_loss import Loss
 from pacgibbs.measures import Measure
 from pacgibbs.protocols import PROTOCOLS
@@ -37,7 +40,6 @@ from pacgibbs.sweeps import rows
 from pacgibbs.sweeps.records import Records
 from pacgibbs.sweeps.result import Sweep
 from pacgibbs.sweeps.runs import SweepCertificate, SweepChain, SweepRun
-from pacgibbs.sweeps.signature import matches
 from pacgibbs.sweeps.subject import subject_of
 
 MOST_RUNS = 100_000
@@ -122,7 +124,11 @@ def sweep(
     examples = gathered(data, independent_examples, progress)
     tested = None if test is None else gathered(test, True, progress, examples.findings.columns)
     subject, problem = subject_of(factory, examples, tested, options)
-    trial, runs = subject.trial(), list[SweepRun]()
+    trial, runs, unseen = subject.trial(), list[SweepRun](), []
+    if method == "sgld" and any(axes[1]):
+        unseen = [
+            s for each in axes[0] for s in require_unseen(getattr(each, "function", each), examples)
+        ]
     for measure, ratio, beta, seed in product(*axes):
         point: dict[str, Any] = dict(subject=subject, measure=measure, seed=seed, protocol=protocol)
         point |= dict(beta=None if measure == "risk" else beta, prior_ratio=ratio, alpha=None)
@@ -140,11 +146,14 @@ def sweep(
     computed = found.compute(limit, jobs=jobs, scheduler=scheduler, progress=progress)
     table = rows.table_of(found, axes[2], delta)
     _warn(table)
+    for sentence in unseen:
+        warn_caller(sentence)
     return Sweep(table.assign(warnings=table.warnings.map(" ".join)), delta, computed, found)
 
 
 def _axes(measures: Any, prior_ratios: Any, betas: Any, seeds: Any) -> list[list[Any]]:
     named = [measures] if isinstance(measures, str) or callable(measures) else measures
+    named = list(map(by_name, named))
     ratios = checked("prior_ratios", prior_ratios, "lie in [0, 1)", lambda x: (x >= 0) & (x < 1))
     listed = seeds if isinstance(seeds, Iterable) else range(whole_number("seeds", seeds, 1))
     listed = list(islice(listed, MOST_RUNS + 1))

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -11,16 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from pacgibbs import measures as built_in
-from pacgibbs.engine.traits import BUILT_IN
+from pacgibbs.engine.task import Task
+from pacgibbs.engine.traits import BUILT_IN, by_name, why_nan
 from pacgibbs.intake import returned
-from pacgibbs.intake.calling import as_matrix
 from pacgibbs.intake.copying import copy_on
 from pacgibbs.intake.digest import name_of
 from pacgibbs.intake.examples import Examples, gathered
 from pacgibbs.intake.in_use import with_weights_in_use
 from pacgibbs.intake.labels import Classes, class_names
-from pacgibbs.intake.own_call import same
+from pacgibbs.intake.module import ModuleModel
 from pacgibbs.intake.problem import Options, Problem, prepared
+from pacgibbs.intake.reads import address
+from pacgibbs.intake.selection import with_measured
 from pacgibbs.intake.user_loss import Loss
 from pacgibbs.measures import Measure
 from pacgibbs.protocols import PROTOCOLS, Protocol
@@ -42,6 +43,7 @@ def evaluate(
     *,
     measures: Sequence[str | Measure] | Mapping[str, str | Measure] | None = None,
     references: Any = None,
+    parameters: str | Iterable[str] | None = None,
     protocol: str = "released",
     loss: Loss | None = None,
     classes: Iterable[Any] | None = None,
@@ -58,11 +60,14 @@ def evaluate(
             measure that applies.
         references: The weights from which training began, for a measure that reads them: a module
             or a state dict, for all the models or for each.
+        parameters: Which the measures read: names of parameters or of submodules, in which `*`
+            stands for anything. By default the trainable ones, or all if none is.
 
     Returns:
         A DataFrame with a row for each model. It has a column for each measure, `empirical_risk`,
         and with `test` also `test_risk` and `generalisation_gap`. A built-in measure that cannot
         be had for a model is NaN. A warning says why, and so does `attrs["reasons"]`.
+        `attrs["weights"]` has the number of weights that were read of each model.
 
     Example:
         >>> import torch
@@ -76,6 +81,8 @@ def evaluate(
     options = Options.among(locals(), independent_weights=True, progress=False)
     wanted, rows = _measures(measures), {}
     reasons: dict[tuple[Any, str], str] = {}
+    counts: dict[Any, int] = {}
+    patterns = parameters if isinstance(parameters, str | None) else list(parameters)
     examples = tested = columns = None
     total = len(models) if isinstance(models, list | tuple | Mapping) else None
     with bar("evaluating", total, progress, "model") as shown:
@@ -88,8 +95,16 @@ def evaluate(
                     tested = gathered(test, True, progress, examples.findings.columns)
             if returned.columns_of(model) != columns:
                 raise ValueError(f"model {name!r} was certified on other columns than the first")
-            rules = PROTOCOLS[protocol]
-            rows[name], lacking = _row(model, start, examples, tested, options, wanted, rules)
+            _require_apart(start, model)
+            rows[name], lacking, counts[name] = _row(
+                with_measured(model, patterns),
+                start,
+                examples,
+                tested,
+                options,
+                wanted,
+                PROTOCOLS[protocol],
+            )
             reasons |= {(name, measure): why for measure, why in lacking.items()}
             shown.update()
     if not rows:
@@ -99,6 +114,7 @@ def evaluate(
     table = pd.DataFrame(rows.values(), pd.Index(list(rows)))
     table = table[[*(c for c in table if c not in _RISKS), *(c for c in _RISKS if c in table)]]
     table.attrs["reasons"] = {f"{name}: {measure}": why for (name, measure), why in reasons.items()}
+    table.attrs["weights"] = counts
     return table
 
 
@@ -158,19 +174,19 @@ def _row(
     options: Options,
     wanted: Mapping[str, str | Measure] | None,
     protocol: Protocol,
-) -> tuple[dict[str, float], dict[str, str]]:
-    """One model's values, and the reason for each that is NaN."""
+) -> tuple[dict[str, float], dict[str, str], int]:
+    """One model's values, the reason for each that is NaN, and how many weights they read."""
     declared = returned.classes_of(model)
     classes = Classes(class_names(options.classes), declared, examples.findings.categories)
-    plain = with_weights_in_use(model)
-    with prepared(plain, examples, options, stream("evaluate"), classes) as problem:
-        task = replace(problem.task, test=problem.split_of(tested) if tested else None)
-        weights = problem.model.weights()
+    with prepared(model, examples, options, stream("evaluate"), classes) as problem:
+        plain = problem.model.plain
+        task = Task(plain, problem.task.train, problem.split_of(tested) if tested else None)
+        weights = plain.weights()
         train, test = task.all_scores(weights)
-        _require_read_rightly(model, problem, train.logits)
+        _require_clear_output(problem, train.logits)
         reference = torch.full_like(weights, math.nan)
         if start is not None:
-            reference = _flat(start, model, problem.model.shapes).to(weights)
+            reference = _flat(start, model, plain).to(weights)
 
         def value(measure: Measure, reference: Tensor) -> float:
             def as_float(h: built_in.Hypotheses) -> Tensor:  # nothing is descended, so any will do
@@ -183,13 +199,13 @@ def _row(
             wanted = {name: name for name, why in obstacles.items() if not why}
         row, reasons = {}, {}
         for name, given in wanted.items():
-            if not isinstance(given, str):
+            if not isinstance(given := by_name(given), str):
                 row[name] = value(given, reference)
                 lacks_start = start is None and math.isnan(row[name])
                 if lacks_start and not math.isnan(value(given, weights / 2)):
                     raise ValueError(f"the measure {name} {_NEEDS_REFERENCE}")
                 continue
-            measure = built_in.named(given, protocol)
+            measure = built_in.named(given)
             if obstacles[given]:
                 raise ValueError(f"the measure {given} {obstacles[given]}")
             try:
@@ -197,23 +213,32 @@ def _row(
             except (RuntimeError, ValueError, TypeError, IndexError) as error:
                 row[name], reasons[name] = math.nan, str(error).partition("\n")[0]
             if math.isnan(row[name]):
-                reasons.setdefault(name, "its computation overflows or divides by zero")
+                reasons.setdefault(name, why_nan(given))
     row["empirical_risk"] = float(train.error.mean())
     if test:
         row["test_risk"] = float(test.error.mean())
         row["generalisation_gap"] = row["test_risk"] - row["empirical_risk"]
-    return row, reasons
+    return row, reasons, len(weights)
 
 
-@torch.no_grad()
-def _require_read_rightly(model: nn.Module, problem: Problem, logits: Tensor) -> None:
-    fresh, options, few = problem.fresh, problem.options, problem.examples.some(8)
-    own, measured = (
-        as_matrix(fresh.call(copy_on(each, "cpu"), few.inputs), len(few))
-        for each in (model, fresh.module)
+def _require_apart(start: Any, model: nn.Module) -> None:
+    """A `state_dict()` is no copy: it moves with the model as that trains."""
+    state = start.state_dict() if isinstance(start, nn.Module) else start
+    tensors = (
+        [each for each in state.values() if torch.is_tensor(each)]
+        if isinstance(state, Mapping)
+        else []
     )
-    if not same(own, measured):
-        raise ValueError("the model's masks cannot be multiplied into its weights. Do so yourself.")
+    trained = {address(each) for each in model.parameters() if each.requires_grad and each.numel()}
+    if trained and trained <= set(map(address, tensors)):
+        raise ValueError(
+            "a reference shares its memory with the model, so it holds today's weights and not the "
+            "starting ones. Keep copy.deepcopy(model.state_dict()) before training."
+        )
+
+
+def _require_clear_output(problem: Problem, logits: Tensor) -> None:
+    fresh, options = problem.fresh, problem.options
     is_unclear = fresh.outputs == 1 and not (options.loss or options.single_output or fresh.reading)
     if is_unclear and 0 <= logits[:, 1].min() <= logits[:, 1].max() <= 1:
         raise ValueError(
@@ -234,16 +259,18 @@ def _obstacle(name: str, problem: Problem, start: Any, tested: Examples | None) 
     return ""
 
 
-def _flat(start: Any, model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> Tensor:
+def _flat(start: Any, model: nn.Module, plain: ModuleModel) -> Tensor:
     """The weights that were in use at the start."""
     if isinstance(start, Mapping) and start.keys() == model.state_dict().keys():
         state, start = start, copy_on(model, "cpu")  # it may hold the model's masks
         start.load_state_dict(state)
-    state = with_weights_in_use(start).state_dict() if isinstance(start, nn.Module) else start
-    for name, shape in shapes.items():
+    state = start
+    if isinstance(start, nn.Module):
+        state = with_weights_in_use(start, plain.way.masks).state_dict()
+    for name, shape in plain.shapes.items():
         found = state.get(name) if isinstance(state, Mapping) else None
         if not isinstance(found, Tensor) or found.shape != shape:
             raise ValueError(
                 f"a reference must be like its model, but has no {name!r} of shape {shape}"
             )
-    return torch.cat([state[name].detach().flatten() for name in shapes])
+    return torch.cat([state[name].detach().flatten() for name in plain.shapes])

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,8 @@ from pacgibbs import data
 from pacgibbs.engine.neural import predictor_from
 from pacgibbs.engine.traits import NEURAL
 from pacgibbs.intake.in_use import with_weights_in_use
+from pacgibbs.intake.seen import SEEN, Seen
+from pacgibbs.intake.selection import with_measured
 from pacgibbs.measures import Hypotheses
 from pacgibbs.predictor import Predictor
 from pacgibbs.support.files import Arrays, NewerFormatError, read_arrays, write_arrays
@@ -89,6 +90,11 @@ class Neural:
             shapes = tuple(tuple(shape) for shape in outline["shapes"])
             errors, sorts = dict(outline["errors"]), bool(outline["sorts"])
             found = cls(str(outline["name"]), shapes, arrays, errors, sorts)
+            SEEN[found] = Seen(outline.get("data"))
+            if not all(np.isfinite(each).all() for each in arrays.values()):
+                raise ValueError("it holds NaN or infinity")
+            if sum(map(math.prod, shapes)) != arrays["scale"].size:
+                raise ValueError("its shapes are not those of its arrays")
             predictor_from(arrays).predict(torch.ones(1, sum(map(math.prod, shapes))))
         except NewerFormatError:
             raise
@@ -102,7 +108,7 @@ class Neural:
         Args:
             path: The file, which is replaced if it exists.
         """
-        own = {"name": self.name, "shapes": self.shapes}
+        own = {"name": self.name, "shapes": self.shapes, "data": SEEN.get(self, Seen(None)).digest}
         outline = json.dumps(own | {"errors": self._errors, "sorts": self._sorts})
         arrays = self._arrays | {"outline": np.frombuffer(outline.encode(), np.uint8)}
         write_arrays(Path(path).expanduser(), arrays, FORMAT)
@@ -119,10 +125,13 @@ class Neural:
         """
         if not isinstance(model, nn.Module):
             raise ValueError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-        trainable = [each for each in with_weights_in_use(model).parameters() if each.requires_grad]
-        if (shapes := tuple(tuple(each.shape) for each in trainable)) != self.shapes:
-            raise self._other_architecture(f"tensors of the shapes {list(shapes)}")
-        weights = nn.utils.parameters_to_vector(trainable)
+        trainable = [
+            each
+            for each in with_weights_in_use(with_measured(model)).parameters()
+            if each.requires_grad
+        ]
+        self._require_shapes(each.shape for each in trainable)
+        weights = torch.cat([each.flatten().float() for each in trainable])
         return float(self._gaps(weights[None]))
 
     @property
@@ -149,10 +158,7 @@ class Neural:
         return found
 
     def __call__(self, h: Hypotheses) -> Tensor:
-        own = list(accumulate(map(math.prod, self.shapes)))
-        ends = list(accumulate(h.layer_sizes))  # a bias may count with its layer
-        if ends[-1] != own[-1] or not set(ends) <= set(own):
-            raise self._other_architecture(f"layers of {list(h.layer_sizes)} weights")
+        self._require_shapes(h.shapes.values())
         return self._gaps(h.weights)
 
     def _gaps(self, weights: Tensor) -> Tensor:
@@ -169,12 +175,13 @@ class Neural:
         heading = f"{self.name}: errors on {len(self._errors['neural'])} held-out trainings"
         return f"{heading}\n{self.scores.round(4).to_string()}\n{self.verdict}"
 
-    def _other_architecture(self, found: str) -> ValueError:
-        return ValueError(
-            f"the measure {self.name!r} learned from another architecture, with tensors of the "
-            f"shapes {list(self.shapes)}, and this model has {found}. learn_measure trains one for "
-            "your own."
-        )
+    def _require_shapes(self, shapes: Iterable[tuple[int, ...]]) -> None:
+        if (found := tuple(map(tuple, shapes))) != self.shapes:
+            raise ValueError(
+                f"the measure {self.name!r} learned from another architecture, with tensors of the "
+                f"shapes {list(self.shapes)}, and this model has {list(found)}. learn_measure "
+                "trains one for your own."
+            )
 
 
 def in_order(weights: Tensor, shapes: Iterable[tuple[int, ...]]) -> Tensor:

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from pacgibbs.engine.chains import Draw
 from pacgibbs.engine.devices import exact_float32
+from pacgibbs.engine.model import Model
 from pacgibbs.engine.neural import arrays_of, train_together, training_of
 from pacgibbs.engine.rivals import by_size, linear_rival
 from pacgibbs.engine.task import Task
-from pacgibbs.engine.zoo import Trained, train_zoo, training_size
+from pacgibbs.engine.zoo import SNAPSHOTS, Trained, train_zoo, training_size
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, prepare, suits_gpu, training_context
+from pacgibbs.intake.seen import SEEN, seen_in
 from pacgibbs.intake.user_loss import Loss
 from pacgibbs.predictor import Predictor
 from pacgibbs.protocols import RELEASED, zoo_order
@@ -27,6 +30,8 @@ from pacgibbs.sweeps.learned import Neural, in_order
 
 _LEAST = 13  # trainings, which is one for each size of training set
 _AT_ONCE = 64
+_AT_ONCE_STORED = 2**22  # numbers in the snapshots of the trainings that run together
+_SNAPSHOTS = SNAPSHOTS + 1  # with the start
 _MOST_STORED = 2**31  # numbers in a zoo's snapshots, which take 8 GB
 
 
@@ -87,21 +92,21 @@ def learn_measure(
 
     with training_context(stream(seed, "learning")):
         task = prepare(factory, examples, options, stream(seed, "split"), together=True).task
-        if 11 * trainings * (size := sum(task.model.sizes)) > _MOST_STORED:
+        size, shapes = sum(task.model.plain.sizes), tuple(task.model.plain.shapes.values())
+        # The held-out trainings have snapshots too, and the predictor five numbers for a weight.
+        if size * (_SNAPSHOTS * sum(map(len, orders.values())) + 5 * width) > _MOST_STORED:
             raise ValueError(
                 f"the snapshots of {trainings} trainings of {size:,} weights would take over 8 GB. "
                 "Lower `trainings`, or freeze part of the model."
             )
         with exact_float32():
             seen, new = _zoos(task, orders, steps, seed, progress)
-            shapes = tuple(task.model.shapes.values())
-            seen, new = (
-                [replace(each, weights=in_order(each.weights, shapes)) for each in side]
-                for side in (seen, new)
-            )
             predictor = _fitted(seen, width, epochs, seed, progress)
-    errors = _held_out_errors(predictor, seen, new, task.model.layer_sizes(splits_biases=False))
+    errors = _held_out_errors(
+        predictor, seen, new, task.model.plain.layer_sizes(splits_biases=False)
+    )
     found = Neural(str(name), shapes, arrays_of(predictor), errors, _sorts=True)
+    SEEN[found] = seen_in(examples)
     if "nothing" in found.verdict or "loses" in found.verdict:
         warnings.warn(f"The measure {found.name!r}: {found.verdict}", stacklevel=2)
     return found
@@ -116,27 +121,36 @@ def _zoos(
         for ratio, number in order:
             by_ratio.setdefault(ratio, []).append((side, f"{seed} {side} {ratio} {number}"))
     found: dict[str, list[Trained]] = {side: [] for side in orders}
+    model = task.model
+    at_once = min(max(_AT_ONCE_STORED // (_SNAPSHOTS * sum(model.sizes)), 4), _AT_ONCE)
     with bar("the zoo", sum(map(len, orders.values())), progress, "training") as shown:
         for ratio, members in by_ratio.items():
             size = training_size(ratio, len(task.train.labels))
-            for first in range(0, len(members), _AT_ONCE):
-                sides, keys = zip(*members[first : first + _AT_ONCE], strict=True)
-                for side, each in zip(
-                    sides, train_zoo(keys, size, steps, task, RELEASED), strict=True
-                ):
+            for first in range(0, len(members), at_once):
+                sides, keys = zip(*members[first : first + at_once], strict=True)
+                trained = train_zoo(keys, size, steps, task, RELEASED)
+                for side, each in zip(sides, trained, strict=True):
                     if not each.draw.diverged_in and np.isfinite(each.gaps).all():
-                        found[side].append(each)
+                        found[side].append(_as_read(each, model))
                 shown.update(len(keys))
     if min(map(len, found.values())) < 3:
         raise ValueError("nearly every training diverged. Scale the inputs to about unit size.")
     return list(found.values())
 
 
+@torch.no_grad()
+def _as_read(trained: Trained, model: Model) -> Trained:
+    """With its snapshots as the measure will read them, and held once."""
+    used = model.as_used(trained.weights.to(model.device)).float()
+    weights = in_order(used, model.plain.shapes.values()).cpu()
+    return replace(trained, draw=Draw(weights[-1]), weights=weights)
+
+
 def _fitted(
     seen: Sequence[Trained], width: int, epochs: int, seed: int, progress: bool
 ) -> Predictor:
     """With the setting that does best on the paper's zoo, and sound stopping."""
-    weights = torch.cat([each.weights for each in seen]).float()
+    weights = [row for each in seen for row in each.weights]
     gaps = torch.from_numpy(np.concatenate([each.gaps for each in seen]))
     setting = {"width": width, "batch_size": 64, "val_ratio": 0.1}
     training = training_of(weights, gaps, stream(seed, "predictor"), [None], lr=1e-3, **setting)

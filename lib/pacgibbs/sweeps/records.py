@@ -14,10 +14,10 @@ from pacgibbs.campaign.executors import Here
 from pacgibbs.campaign.run import Arrays
 from pacgibbs.campaign.store import Record
 from pacgibbs.engine.devices import exact_float32
+from pacgibbs.engine.signature import OtherCodeError, matches
 from pacgibbs.intake.problem import Problem, training_context
 from pacgibbs.support.randomness import stream
 from pacgibbs.sweeps.runs import SweepChain, SweepRun
-from pacgibbs.sweeps.signature import OtherCodeError, matches
 from pacgibbs.sweeps.subject import CPU
 
 _OF_THE_MEASURE = ("nu", "prior_nu", "uniform_nu", "measure_value")

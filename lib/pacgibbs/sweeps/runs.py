@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -17,15 +18,16 @@ from pacgibbs.certificates.certificate import Certificate, CertificateWarning
 from pacgibbs.engine.chains import sample
 from pacgibbs.engine.devices import exact_float32
 from pacgibbs.engine.objective import Setting, TaskNu, nu_of, objective_of, summary
+from pacgibbs.engine.signature import OtherCodeError, Signature, matches, signature_of, sketch
 from pacgibbs.engine.task import Split, Task
-from pacgibbs.intake.copying import private_copy
+from pacgibbs.intake.calling import as_matrix, uncompiled
+from pacgibbs.intake.copying import moved, private_copy
 from pacgibbs.intake.digest import CustomMeasure
 from pacgibbs.intake.module import ModuleModel
 from pacgibbs.intake.problem import Problem, scored_rows, split_for, split_order, training_context
 from pacgibbs.protocols import PROTOCOLS
 from pacgibbs.sampler import BATCH_SIZE
-from pacgibbs.support.randomness import stream
-from pacgibbs.sweeps.signature import OtherCodeError, Signature, matches, signature_of
+from pacgibbs.support.randomness import seeded, stream
 from pacgibbs.sweeps.subject import Subject
 
 
@@ -69,7 +71,14 @@ class SweepRun(Run):
         raise NotImplementedError
 
     def signature_on(self, trial: Problem, seed: int = 0) -> Signature:
-        return signature_of(trial, replace(self.nu, beta=None), seed)
+        with uncompiled(), torch.inference_mode(False):
+            found = signature_of(trial.task, replace(self.nu, beta=None), seed)
+            # A prior's training sees dropout too. It may not train on a batch of 1.
+            training = private_copy(trial.model.module).train()
+            few = trial.examples.some(len(trial.task.train.labels))
+            with suppress(ValueError), seeded(stream("signature")):
+                found.append(sketch(as_matrix(trial.fresh.call(training, few.inputs), len(few))))
+        return found
 
     def measure_value(self, setting: Setting, weights: Tensor) -> float:
         """Without the risk that β adds."""
@@ -199,8 +208,9 @@ class SweepCertificate(SweepRun):
     def values(self, problem: Problem, test: Split | None, module: nn.Module) -> dict[str, float]:
         """Of the certified module itself, whose buffers the prior's training may have set."""
         known, device, examples = problem.model, problem.task.device, problem.examples
-        model = ModuleModel(private_copy(module).to(device), known.call, known.head, known.losses)
-        model.copies, weights = known.copies, model.weights()
+        own = moved(private_copy(module), device)
+        model = ModuleModel(own, known.call, known.head, known.losses, known.way)
+        weights = model.weights()
         task = Task(model, split_for(model, examples, problem.task.train.labels), test)
         rows = scored_rows(len(examples.labels), self.m, self.seed, "annealed").to(device)
         train, tested = task.all_scores(weights)

@@ -42,7 +42,7 @@ class Model(ABC):
         """Scores [chains, examples, classes], by ordinary operations that autograd follows."""
 
     @abstractmethod
-    def response_to_ones(self, weights: Tensor, x: Any) -> Tensor:
+    def response_to_ones(self, weights: Tensor, x: Any, squares_frozen: bool = False) -> Tensor:
         """The summed logits [chains] for an input of ones."""
 
     def inputs(self, x: Any, index: Tensor) -> Any:
@@ -64,6 +64,15 @@ class Model(ABC):
     def in_use(self, weights: Tensor) -> Tensor:
         """With the entries that a layer keeps fixed put back."""
         return weights
+
+    @property
+    def plain(self) -> "Model":
+        """The model that measures read, whose weights are those that this one uses."""
+        return self
+
+    def as_used(self, weights: Tensor) -> Tensor:
+        """Rows of this model's weights, as those of `plain`."""
+        return self.in_use(weights)
 
     def layers(self, weights: Tensor) -> dict[str, Tensor]:
         """One network's weights, by name and in their shapes."""

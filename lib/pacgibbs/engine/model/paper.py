@@ -64,7 +64,7 @@ class PaperModel(Model):
     ) -> Tensor:
         return self.rough.loss_and_gradient(weights, x.view(-1, 28, 28), y, index, factors)[1]
 
-    def response_to_ones(self, weights: Tensor, x: Any) -> Tensor:
+    def response_to_ones(self, weights: Tensor, x: Any, squares_frozen: bool = False) -> Tensor:
         def plain(weights: Tensor) -> Tensor:
             return torch.cat([network.logits(w, self._ones.to(w.dtype)).sum(1) for w in weights])
 
