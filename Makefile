@@ -36,7 +36,7 @@ RUN := .venv/bin/python
 install = @$(PYTHON) tools/bootstrap.py $(1)
 else
 RUN := $(CONDA_PREFIX)/bin/python
-install = @$(if $(filter bench,$(1)),$(RUN) -m pip install --quiet --editable ".[bench]",true)
+install = @$(if $(filter pinned,$(1)),true,$(RUN) -m pip install --quiet --editable ".[$(1)]")
 endif
 
 # Always this checkout's library, and the environment's own Jupyter kernel.
@@ -99,8 +99,9 @@ html: setup ## Build the site, with the notebooks, docs and explorer, in build/h
 test: setup ## Run pytest, and nbval on every notebook
 	OMP_NUM_THREADS=1 PACGIBBS_PUBLISHED_ONLY=1 $(RUN) -m pytest -n 2 --dist loadscope --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg
 
-test-slow: setup ## Run the packaging, cluster, kill and browser tests
-	OMP_NUM_THREADS=1 $(RUN) -m pytest -n 2 --dist loadfile -m slow tests
+test-slow: ## Run the packaging, cluster, kill, browser and fine-tuning tests
+	$(call install,fine-tuning)
+	OMP_NUM_THREADS=1 $(RUN) -m pytest -n 2 --dist loadfile -m slow -rs tests
 
 # The lower bounds in pyproject.toml. numpy's and pandas's are Colab's versions.
 OLDEST := numpy==2.1.3 pandas==2.2.3 scipy==1.14.1 matplotlib==3.9.2 narwhals==2.0.0 torch==2.11.0 \

@@ -194,11 +194,13 @@ def test_a_fitted_estimator_is_certified_by_its_own_predictions(estimator, x):
     predictions, text = estimator.predict(held), found.to_json()
     assert found.rigorous and found.bound == limit((predictions != truth).sum(), 150)
     assert found.covers(estimator) and found.covers(found.model) and "row 1" not in text
-    assert Certificate.from_json(text, pickle.loads(pickle.dumps(estimator))) == found
+    assert (
+        Certificate.from_json(text, pickle.loads(pickle.dumps(estimator)), (held, truth)) == found
+    )
     estimator.fit(x, y[::-1])
     assert not found.covers(estimator) and (found.model.predict(held) == predictions).all()
     with pytest.raises(ValueError, match="does not fit"):
-        Certificate.from_json(text, estimator)
+        Certificate.from_json(text, estimator, (held, truth))
 
 
 @pytest.mark.parametrize(

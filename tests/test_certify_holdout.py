@@ -216,7 +216,7 @@ def test_json_that_cannot_be_trusted_is_refused(model):
         with pytest.raises(ValueError, match=message):
             Certificate.from_json(text if isinstance(text, str) else json.dumps(text))
     with pytest.raises(NewerFormatError, match="Upgrade"):
-        Certificate.from_json(json.dumps(content | {"format": 5}))
+        Certificate.from_json(json.dumps(content | {"format": 6}))
     for other in (nn.Linear(4, 3), model.half()):
         with pytest.raises(ValueError, match="does not fit"):
             Certificate.from_json(json.dumps(content), other)
@@ -234,20 +234,22 @@ def test_a_users_text_stays_text_and_the_shown_bound_is_rounded_up():
     assert "at most 0.1235" in repr(certificate) and "\x1b" not in repr(certificate)
 
 
-def test_a_certificate_stored_in_format_1_still_opens_and_says_what_it_compares():
+def test_a_certificate_stored_in_format_1_still_opens_and_vouches_for_no_model():
     path = ROOT / "tests" / "stored" / "certificate_format_1.json"
-    with pytest.warns(CertificateWarning, match="weights only"):
+    with pytest.warns(CertificateWarning, match="names no data"):
         found = Certificate.from_json(path, nn.Linear(2, 1))
     assert found.model.weight.tolist() == [[1, -0.5]] and found.n == 3 and found.assumptions
-    assert found.bound == pytest.approx(0.86465, abs=1e-5) and "weights only" in repr(found)
-    with pytest.warns(CertificateWarning, match="weights only"):
-        assert found.covers(found.model) and not found.covers(nn.Linear(2, 1))
-    assert Certificate.from_json(found.to_json()) == found and "0.3333" in found.explain()
+    assert found.bound == pytest.approx(0.86465, abs=1e-5) and not found.rigorous
+    with pytest.warns(CertificateWarning, match="names no data"):
+        assert not found.covers(found.model) and not found.covers(nn.Linear(2, 1))
+    assert Certificate.from_json(found.to_json()) == Certificate.from_json(path)
+    assert "0.3333" in found.explain()
 
 
 def test_a_certificate_stored_in_format_2_still_opens_and_its_probes_still_tell():
     path = ROOT / "tests" / "stored" / "certificate_format_2.json"
-    found = Certificate.from_json(path, nn.Sequential(nn.Linear(2, 1), nn.Identity()))
+    with pytest.warns(CertificateWarning, match="names no data"):
+        found = Certificate.from_json(path, nn.Sequential(nn.Linear(2, 1), nn.Identity()))
     assert found.model[0].weight.tolist() == [[1, -0.5]] and set(found.class_bounds) == {"a", "b"}
     with pytest.raises(ValueError, match="other outputs"):
         Certificate.from_json(path, nn.Sequential(nn.Linear(2, 1), nn.ReLU()))

@@ -5,9 +5,11 @@ import math
 import warnings
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from scipy.stats import norm
+from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 
@@ -31,6 +33,7 @@ from pacgibbs.engine.model.paper import PaperModel
 from pacgibbs.intake import problem
 from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.module import ModuleModel
+from pacgibbs.intake.problem import scored_rows
 from pacgibbs.support.randomness import stream
 from tests.conftest import DEVICES, blobs, global_state
 
@@ -292,3 +295,23 @@ def test_a_warning_names_the_callers_line(certify):
     with pytest.warns(CertificateWarning) as caught:
         certify(linear, (X, noise), progress=False)
     assert {each.filename for each in caught if each.category is CertificateWarning} == {__file__}
+
+
+def test_the_default_prior_does_not_learn_its_share_by_heart_and_reads_no_other_example():
+    random = np.random.default_rng(0)
+    y = random.integers(10, size=5000)
+    x = (random.normal(size=(5000, 128)) + 0.25 * random.normal(size=(10, 128))[y]).astype("f4")
+    scored = scored_rows(1000, 500, 0, "gaussian").numpy()
+    share = np.setdiff1d(range(1000), scored)
+    rivals = (LogisticRegression(C=c).fit(x[share], y[share]) for c in (0.01, 0.1, 1))
+    least = min(1 - each.score(x[1000:], y[1000:]) for each in rivals)
+
+    def centre(labels):
+        options = {"prior_scales": [1e-9], "posterior_steps": 0}
+        return certify_gaussian(lambda: nn.Linear(128, 10), (x[:1000], labels), **options).model
+
+    model, other_labels = centre(y[:1000]), y[:1000].copy()
+    assert np.mean(model(x[1000:]).argmax(1).numpy() != y[1000:]) < least + 0.02
+    other_labels[scored] = np.roll(other_labels[scored], 1)
+    with pytest.warns(CertificateWarning, match="learned nothing"):
+        assert torch.equal(centre(other_labels).weight, model.weight)

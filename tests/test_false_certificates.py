@@ -244,6 +244,7 @@ def test_weights_that_fitted_the_labels_never_earn_a_rigorous_certificate(part):
 @settings(max_examples=25, phases=["explicit", "generate"])
 @given(st.sampled_from(list(EVERY)), st.sampled_from(list(PARTS)), st.booleans(), st.integers(0, 9))
 @example("closure", "cache", True, 0)
+@example("scripted", "partial", True, 8)
 def test_any_mixture_of_awkward_parts_is_sound_or_not_rigorous(part, head, fitted, seed):
     check_training(part, head, fitted, seed)
 
@@ -322,7 +323,8 @@ def test_ordinary_models_stay_rigorous(factory, x):
     assert (
         found.rigorous and held.rigorous and {*found.warnings, *held.warnings} <= {LEARNED_NOTHING}
     )
-    assert Certificate.from_json(found.to_json(), factory()).covers(found.model)
+    needed = data if factory is Recurrent else None  # its Python reads the lengths
+    assert Certificate.from_json(found.to_json(), factory(), needed).covers(found.model)
 
 
 class Teacher(nn.Linear):
@@ -386,7 +388,7 @@ def test_the_same_state_dict_with_other_behaviour_is_not_covered():
     ]
     for model, other in pairs:
         stored = Certificate.from_json(text := certify_holdout(model, (x, y)).to_json())
-        assert stored.covers(copy.deepcopy(model)) and not stored.covers(other)
+        assert stored.covers(copy.deepcopy(model), (x, y)) and not stored.covers(other)
         with pytest.raises(ValueError, match="other outputs"):
             Certificate.from_json(text, other)
 

@@ -324,10 +324,8 @@ def test_a_model_that_cannot_move_runs_on_the_cpu(gpu, monkeypatch):
     monkeypatch.setattr("pacgibbs.intake.problem._GPU_FLOP", 0)
 
     class Shifted(nn.Linear):
-        shift = torch.ones(4)
-
         def forward(self, x):
-            return super().forward(x - self.shift)
+            return super().forward(x - torch.ones(4))
 
     with pytest.warns(UserWarning, match="fails on the GPU"):
         pacgibbs.certify_gaussian(

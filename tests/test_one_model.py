@@ -1,13 +1,12 @@
-"""A certificate covers one model, and nothing that was stored is taken for today's."""
+"""Stored things have limits, and none is taken for today's."""
 
 import itertools
 import json
-import re
 import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -15,100 +14,17 @@ import torch
 from torch import nn
 
 import pacgibbs
-from pacgibbs import Certificate, CertificateWarning, campaign, certify_holdout, sweep
+from pacgibbs import Certificate, campaign, certify_holdout, sweep
 from pacgibbs.campaign import worker
-from pacgibbs.certificates import held, stored_json
+from pacgibbs.certificates import stored_json
 from pacgibbs.checkpoints import DamagedCheckpointWarning, resumable
 from pacgibbs.experiments.study import Study
 from pacgibbs.support.files import OutOfTimeError
-from tests import across_pythons
 from tests.conftest import blobs, compute_here
 from tests.test_stored_certificates import resigned
 from tools.notebooks import ROOT
 
 X, Y = blobs(120, 2)
-
-
-class Rare(nn.Module):
-    """`held` matters only on an input that no probe has."""
-
-    def __init__(self, held):
-        super().__init__()
-        self.held, self.calls = held, 0
-
-    def forward(self, x):
-        self.calls += 1
-        return x[:, :2] * (-1 if x[0, 0] == len(repr(self.held)) + 0.123 else 1)
-
-
-@pytest.mark.parametrize(
-    ("one", "other"),
-    [
-        (512, 64),
-        ("basic", "pro"),
-        (True, False),
-        ({"version": 1}, {"version": 2}),
-        ((1, (2, 3)), ((1, 2), 3)),
-        (np.arange(3), np.arange(4)),
-        (torch.tensor(140.0), torch.tensor(135.0)),
-        (SimpleNamespace(cut=1), SimpleNamespace(cut=2)),
-        (re.compile("a+"), re.compile("b+")),
-        (nn.AvgPool1d(2), nn.AvgPool1d(3)),
-        (lambda x: x > 140, lambda x: x >= 140),
-    ],
-)
-def test_every_plain_value_counts_and_a_counter_does_not(one, other):
-    text, used = certify_holdout(Rare(one), (X, Y)).to_json(), Rare(one)
-    used(X)
-    assert Certificate.from_json(text, used).covers(Rare(one))
-    with pytest.raises(ValueError, match=r"another value|other code|lacks a value"):
-        Certificate.from_json(text, Rare(other))
-
-
-def test_functions_and_estimators_are_told_apart(tmp_path):
-    across_pythons.main("save", tmp_path)
-    across_pythons.main("open", tmp_path)
-
-
-def test_another_python_compares_the_source_or_says_that_it_cannot(tmp_path):
-    def elsewhere(content):
-        content["behaviour"]["held"]["code"] |= {"python": "3.99", "bytecode": "other"}
-
-    across_pythons.main("save", tmp_path)
-    texts = {path.stem: resigned(path.read_text(), elsewhere) for path in tmp_path.iterdir()}
-    for name in ("function", "closure"):
-        assert Certificate.from_json(texts[name]).covers(across_pythons.PAIRS[name][0])
-    model, other = across_pythons.PAIRS["no source"]
-    with pytest.warns(CertificateWarning, match="only the constants and names were compared"):
-        stored = Certificate.from_json(texts["no source"], model)
-    assert not stored.covers(other)
-
-
-def test_a_newer_library_may_add_a_setting_and_is_named_if_one_differs(monkeypatch):
-    tree = across_pythons.tree(300)
-    text = certify_holdout(tree, (X[:, :2].numpy(), Y.numpy() > 0)).to_json()
-    tree.new_setting = "auto"
-    assert not Certificate.from_json(text).covers(tree)
-    monkeypatch.setattr("sklearn.__version__", "9.0")
-    assert Certificate.from_json(text, tree).rigorous
-    tree.criterion = "renamed"
-    with pytest.raises(held.IncomparableError, match=r"cannot be compared.*sklearn 1"):
-        Certificate.from_json(text, tree)
-
-
-def test_format_3_opens_and_does_not_blame_a_function_for_another_python():
-    path = ROOT / "tests" / "stored" / "certificate_format_3.json"
-    old = Certificate.from_json(path, nn.Linear(2, 2))
-    old.verify((across_pythons.X, across_pythons.Y))
-    assert Certificate.from_json(old.to_json(), nn.Linear(2, 2)) == old
-
-    def elsewhere(content):
-        content["behaviour"]["digests"] = ["other"]
-        content["provenance"]["python"] = "3.99.0"
-
-    text = resigned(path.with_stem("certificate_format_3_function").read_text(), elsewhere)
-    with pytest.raises(ValueError, match="cannot be compared"):
-        Certificate.from_json(text, across_pythons.high)
 
 
 def test_a_json_has_limits_and_a_path_must_be_a_path(monkeypatch):
@@ -125,7 +41,7 @@ def test_a_json_has_limits_and_a_path_must_be_a_path(monkeypatch):
     monkeypatch.setattr(stored_json, "MOST_BYTES", 1000)
     with pytest.raises(ValueError, match="at most"):
         Certificate.from_json(text)
-    assert json.loads(text)["format"] == 4
+    assert json.loads(text)["format"] == 5
 
 
 @pytest.mark.parametrize(
@@ -191,10 +107,11 @@ def test_a_stray_folder_does_not_hide_the_records_and_none_does_not_start_the_gr
 
 
 def test_what_torch_saved_of_release_0_3_opens():
-    from tests.across_pythons import X
+    from tests.across_pythons import X, Y
 
     saved = torch.load(Path(__file__).parent / "stored" / "saved_by_torch.pt", weights_only=False)
     certificate, model, network = (saved[name] for name in ("certificate", "model", "network"))
+    certificate.verify((X, Y))
     assert certificate.covers(model) and model(X).shape == (len(X), 2)
     assert isinstance(network, pacgibbs.PaperNetwork)
     assert network(torch.ones(3, 28, 28)).shape == (3, 10)

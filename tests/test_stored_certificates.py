@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 import pytest
-import sklearn
 import torch
 from sklearn.dummy import DummyRegressor
 from sklearn.neighbors import KNeighborsClassifier
@@ -61,13 +60,12 @@ def test_no_output_of_a_tree_is_stored_and_another_tree_is_still_noticed():
         DecisionTreeRegressor(random_state=0).fit(x[:100], y[:100])
         for y in (salaries, salaries + 1)
     ]
-    found = certify_holdout(
-        trees[0], (x[100:], salaries[100:]), loss=lambda p, y: (abs(p - y) / 5e4).clip(0, 1)
-    )
+    given = {"data": (x[100:], salaries[100:]), "loss": lambda p, y: (abs(p - y) / 5e4).clip(0, 1)}
+    found = certify_holdout(trees[0], **given)
     text = found.to_json()
     assert len(text) < 5000 and not any(f"{each:.0f}" in text for each in salaries)
     stored = Certificate.from_json(text)
-    assert stored.covers(trees[0]) and not stored.covers(trees[1])
+    assert stored.covers(trees[0], **given) and not stored.covers(trees[1], **given)
 
 
 def test_a_constant_output_leaves_no_hash_to_search():
@@ -77,7 +75,7 @@ def test_a_constant_output_leaves_no_hash_to_search():
     assert found.covers(model) and not found.covers(DummyRegressor().fit([[0]], [0.4322]))
 
 
-def test_rounding_is_not_another_model_but_a_small_change_is(monkeypatch):
+def test_rounding_is_not_another_model_but_a_small_change_of_a_loss_is(monkeypatch):
     class Rounding(nn.Module):
         """It stands for another processor, so its error is no value of the model's."""
 
@@ -91,8 +89,10 @@ def test_rounding_is_not_another_model_but_a_small_change_is(monkeypatch):
         return Rounding()
 
     for gain in (1, 0.37, 55):
-        stored = Certificate.from_json(certify_holdout(computing(gain), (X, Y)).to_json())
-        assert stored.covers(computing(gain, 1e-5)) and not stored.covers(computing(1.01 * gain))
+        text = certify_holdout(computing(gain), (X, Y), loss=costly).to_json()
+        assert Certificate.from_json(text, computing(gain, 1e-5)).model
+        with pytest.raises(ValueError, match="other outputs"):
+            Certificate.from_json(text, computing(1.01 * gain))
     near, far = (KNeighborsClassifier(k).fit(X.numpy(), Y) for k in (5, 7))
     assert not certify_holdout(near, (X.numpy(), Y)).covers(far)
 
@@ -197,23 +197,18 @@ def test_frozen_weights_can_be_left_out_and_are_then_checked_by_their_digest():
 
 def test_format_2_opens_and_is_rewritten_without_its_examples():
     path, tree = STORED / "certificate_format_2_tree.json", released.tree()
-    if not sklearn.__version__.startswith("1.9"):  # its digest is of that version's insides
-        with pytest.raises(ValueError, match="cannot be compared"):
-            Certificate.from_json(path, tree)
-        pytest.skip("the rest needs the scikit-learn that made the certificate")
-    old = Certificate.from_json(path, tree)
-    assert old.bound == json.loads(path.read_text())["bound"] and old.covers(tree)
+    old, other = Certificate.from_json(path, tree), DecisionTreeRegressor().fit(*released.HELD_OUT)
+    assert old.bound == json.loads(path.read_text())["bound"] and not old.rigorous
     for text in (old.to_json(), Certificate.from_json(path).to_json()):
         assert "ranges" not in text and "responses" not in text and len(text) < 3000
-        new = Certificate.from_json(text, tree)
-        assert new == old and not new.covers(DecisionTreeRegressor().fit(*released.HELD_OUT))
+        assert Certificate.from_json(text, tree) == old
+    with pytest.raises(ValueError, match="other outputs"):
+        Certificate.from_json(old.to_json(), other)
     with pytest.raises(ValueError, match="names no data"):
         old.verify(released.HELD_OUT)
 
     path = STORED / "certificate_format_2.json"
     text = Certificate.from_json(path, nn.Sequential(nn.Linear(2, 1), nn.Identity())).to_json()
-    assert Certificate.from_json(text, nn.Sequential(nn.Linear(2, 1))) == Certificate.from_json(
-        path
-    )
+    assert Certificate.from_json(text) == Certificate.from_json(path)
     with pytest.raises(ValueError, match="other outputs"):
         Certificate.from_json(text, nn.Sequential(nn.Linear(2, 1), nn.ReLU()))

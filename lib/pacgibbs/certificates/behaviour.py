@@ -1,7 +1,7 @@
-"""What identifies a model beyond its state dict: one hash of its outputs on made-up inputs.
+"""What a certificate keeps of a model beside its weights: its operations, and its responses.
 
-The outputs themselves could be training targets, as a tree's are, so they are never stored. They
-are reduced to a few numbers, and each is rounded on a grid that is placed far from it, so that
+Responses to made-up inputs could be training targets, as a tree's are, so only a hash is stored.
+They are reduced to a few numbers, and each is rounded on a grid that is placed far from it, so that
 another processor's rounding gives the same hash.
 """
 
@@ -9,7 +9,7 @@ import hashlib
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -18,11 +18,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pacgibbs.certificates import probes
+from pacgibbs.certificates import operations, probes
 from pacgibbs.engine.devices import exact_float32
 from pacgibbs.intake import own_call, rows
 from pacgibbs.intake.calling import Call, uncompiled
+from pacgibbs.intake.copying import moved, private_copy
 from pacgibbs.intake.source import Block
+from pacgibbs.intake.tally import CUTS
 from pacgibbs.support.randomness import seeded, stream
 
 Behaviour = dict[str, Any]
@@ -70,9 +72,9 @@ def agree(expected: Mapping[int, Any], found: Mapping[int, Any]) -> bool:
 
 
 def behaviour_of(
-    model: Any, call: Call, outline: probes.Outline, found: dict[int, Any]
+    model: Any, call: Call, outline: probes.Outline, found: dict[int, Any], reading: str | None
 ) -> Behaviour:
-    """`found` are the `responses` of `model`, which must be a copy."""
+    """`found` are the `responses` of `model`, which must be a copy. See `choices` for `reading`."""
     nudged = responses(model, call, outline, list(found), _JITTER)
     grids: list[dict[str, Any]] = []
     for number, values in found.items():
@@ -90,7 +92,30 @@ def behaviour_of(
     if floats and len(torch.cat(floats).unique()) == 1:
         grids = []
     way = asdict(call) | {"keys": call.keys and list(call.keys)}
-    return {"call": way, "inputs": outline, "probes": {"grids": grids, "hash": _hash(grids, found)}}
+    hashes = {"hash": _hash(grids, found), "choices": _choices_hash(grids, found, reading)}
+    return {"call": way, "inputs": outline, "reading": reading, "probes": {"grids": grids} | hashes}
+
+
+def trace_of(model: Any, behaviour: Behaviour) -> operations.Trace | None:
+    """On the CPU, and on the first set of probes that the model takes, if it is a module."""
+    if not isinstance(model, nn.Module) or "probes" not in behaviour:
+        return None
+    copied = moved(private_copy(model), "cpu")
+    for number in range(probes.SETS):
+        with suppress(Exception), quietly():  # the user's code may raise anything
+            inputs = _probes(copied, behaviour["inputs"], number)
+            return operations.traced(copied, call_of(behaviour), inputs)
+    return None
+
+
+def choices(values: Any, reading: str) -> list[Any]:
+    """The class that each row of outputs stands for. A lone one is a label, or one of `CUTS`."""
+    values = rows.as_numpy(values)
+    if values.shape[1] > 1:
+        return values.argmax(1).astype(float).tolist()
+    if values.dtype.kind == "f" and reading in CUTS:
+        values = values > CUTS[reading]
+    return (values.astype(float) if values.dtype.kind in "biuf" else values)[:, 0].tolist()
 
 
 def is_of_function(behaviour: Behaviour) -> bool:
@@ -98,22 +123,39 @@ def is_of_function(behaviour: Behaviour) -> bool:
     return bool(behaviour.get("function", "digests" in behaviour))
 
 
-def secret_of(behaviour: Behaviour, found: Mapping[int, Any]) -> str:
-    """Another hash of the model's responses, which the certificate does not store."""
-    return _hash(behaviour["probes"]["grids"], found, "secret")
+def shareable(behaviour: Behaviour, model: Any) -> Behaviour:
+    """Without what could give training values away: format 2's probes, and digests of values."""
+    kept = {n: v for n, v in behaviour.items() if n not in ("held", "digests", "parameters")}
+    if behaviour:
+        kept["function"] = is_of_function(behaviour)
+    if kept.pop("responses", None) is None:
+        return kept
+    call, outline = call_of(kept), probes.without_ranges(kept["inputs"])
+    copied, sets = private_copy(model), () if model is None else usable_sets()
+    return kept | behaviour_of(copied, call, outline, responses(copied, call, outline, sets), None)
 
 
-def responses_for(behaviour: Behaviour, copied: Any) -> dict[int, Any]:
-    sets = [grid["set"] for grid in behaviour["probes"]["grids"]]
-    return responses(copied, call_of(behaviour), behaviour["inputs"], sets)
-
-
-def responds_alike(behaviour: Behaviour, found: Mapping[int, Any], own: Any) -> bool:
-    """Whether a copy's responses show this behaviour, and `own`, the original, gives the same."""
-    grids, call, outline = behaviour["probes"]["grids"], call_of(behaviour), behaviour["inputs"]
-    sets = [grid["set"] for grid in grids]
-    if len(found) < len(sets) or _hash(grids, found) != behaviour["probes"]["hash"]:
+def takes(model: Any, behaviour: Behaviour) -> bool:
+    """Whether there are probes, and the model takes them all."""
+    if not (sets := [grid["set"] for grid in behaviour.get("probes", {}).get("grids", ())]):
         return False
+    return len(
+        responses(private_copy(model), call_of(behaviour), behaviour["inputs"], sets)
+    ) == len(sets)
+
+
+def responds_otherwise(behaviour: Behaviour, copied: Any, own: Any) -> bool:
+    """Whether the probes show other outputs, from a copy or from `own`, the original."""
+    known, call, outline = behaviour["probes"], call_of(behaviour), behaviour["inputs"]
+    grids, sets = known["grids"], [grid["set"] for grid in known["grids"]]
+    if sets:
+        probes.require_narrow(outline)
+    if len(found := responses(copied, call, outline, sets)) < len(sets):
+        return False  # to refuse a made-up input is no evidence
+    if _hash(grids, found) != known["hash"]:
+        chosen = _choices_hash(grids, found, behaviour.get("reading"))
+        if chosen is None or chosen != known["choices"]:
+            return True
     with own_call.borrowed(own), quietly():
         for number in sets[:1]:
             inputs, spots = _probes(own, outline, number), own_call.Spots()
@@ -121,8 +163,8 @@ def responds_alike(behaviour: Behaviour, found: Mapping[int, Any], own: Any) -> 
             try:
                 own_call.alone(own, call, spots.chosen(16), rows.count_of(inputs))
             except ValueError:
-                return False
-        return agree(found, responses(own, call, outline, sets))
+                return True
+        return not agree(found, responses(own, call, outline, sets))
 
 
 def _probes(model: Any, outline: probes.Outline, number: int, jitter: float = 0) -> Any:
@@ -138,8 +180,8 @@ def _sketch(values: Tensor) -> NDArray[np.float64]:
     return np.append(math.log(size), directions @ flat / (size * math.sqrt(len(flat))))
 
 
-def _hash(grids: Sequence[Mapping[str, Any]], found: Mapping[int, Any], *salt: str) -> str:
-    parts: list[Any] = [*salt]
+def _hash(grids: Sequence[Mapping[str, Any]], found: Mapping[int, Any]) -> str:
+    parts: list[Any] = []
     for grid in grids:
         values = found[grid["set"]]
         if "step" in grid and isinstance(values, Tensor):
@@ -147,4 +189,15 @@ def _hash(grids: Sequence[Mapping[str, Any]], found: Mapping[int, Any], *salt: s
             parts += [[*values.shape], places.round().astype(int).tolist()]
         else:
             parts.append(values.tolist())
+    return _digest(parts)
+
+
+def _choices_hash(
+    grids: Sequence[Mapping[str, Any]], found: Mapping[int, Any], reading: str | None
+) -> str | None:
+    """Scores may change, as with a temperature, while no prediction does."""
+    return _digest([choices(found[grid["set"]], reading) for grid in grids]) if reading else None
+
+
+def _digest(parts: list[Any]) -> str:
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:32]

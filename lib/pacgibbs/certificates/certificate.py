@@ -17,12 +17,12 @@ from pacgibbs.certificates import (
     behaviour,
     comparison,
     explanation,
-    probes,
     provenance,
     stored_json,
     weights,
 )
-from pacgibbs.certificates.held import IncomparableError
+from pacgibbs.certificates.checks import Scored
+from pacgibbs.certificates.comparison import Verdict
 from pacgibbs.certificates.stored_json import FORMAT
 from pacgibbs.intake import returned
 from pacgibbs.intake.calling import CASTS
@@ -32,7 +32,8 @@ from pacgibbs.intake.labels import class_names
 from pacgibbs.intake.user_loss import Loss, in_our_order
 from pacgibbs.support.printing import chance, rounded_up
 
-_WEIGHTS_ONLY = "compares weights only, so it cannot notice other code or plain attributes"
+_OLD = "this certificate was made before format 3, and names no data"
+_IN_MEMORY = "model", "_loss", "_tried", "_as_issued"
 
 
 class CertificateWarning(UserWarning):
@@ -102,6 +103,9 @@ class Certificate:
     _weights: weights.Weights = field(default_factory=dict)
     _behaviour: behaviour.Behaviour = field(default_factory=dict, compare=False)
     _loss: Loss | None = field(default=None, compare=False)
+    _tried: comparison.Tried = field(default=(), compare=False)  # never written or pickled
+    # `rigorous` and `warnings` as they were stored, while `model` cannot be told.
+    _as_issued: Mapping[str, Any] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not (0 <= self.bound <= 1 and math.isfinite(self.complexity)):
@@ -111,33 +115,35 @@ class Certificate:
             self._remind(self.model)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loss": None}  # which is often a lambda, and could not be pickled
+        """A loss is often a lambda, which could not be pickled, and examples are private."""
+        return vars(self) | {"_loss": None, "_tried": ()}
 
     def explain(self) -> str:
         """Where the bound comes from, what a hold-out would give, and what might tighten it."""
         return explanation.explained(self, self._summary()[0], self._observed)
 
-    def covers(self, model: Any) -> bool:
-        """Whether `model` has the certified weights, values and code, and the same outputs.
+    def covers(self, model: Any, data: Any = None, *, loss: Loss | None = None) -> bool:
+        """Whether `model` does what the certified one did. If that cannot be told, it warns.
 
         Args:
             model: A module, an estimator or a function.
+            data: The examples that were certified. With them, their predictions decide.
+            loss: With `data`: the certificate's own loss, if it has one and was read from JSON.
 
         Returns:
-            True if it is the certified model.
+            True if there is evidence that it is the certified model.
         """
-        self._warn_if_weights_only()
-        try:
-            return not self._difference(self._copy_of(model), model)
-        except IncomparableError as error:
-            warn_caller(f"covers() is False, since {error}")
-            return False
+        verdict, _ = self._verdict(self._copy_of(model), model, data, loss)
+        if verdict.kind == "untold":
+            warn_caller(self._untold(verdict))
+        return verdict.kind == "same"
 
     def verify(self, data: Any, *, loss: Loss | None = None) -> None:
         """Check the certificate against its data. A ValueError names whatever differs.
 
         This compares the model with the stored weights, and the data with its digest. It scores the
-        same rows again, and recomputes the bound. Only a rerun can check `complexity`.
+        same rows again, and recomputes the bound. Only a rerun can check `complexity`. If the model
+        could not be told, the certificate is afterwards as it was issued.
 
         Args:
             data: The examples that were certified, in any form.
@@ -145,9 +151,14 @@ class Certificate:
         """
         if self.model is None:
             raise ValueError("there is no model to score: pass one to Certificate.from_json")
-        if difference := self._difference(self._copy_of(self.model), self.model):
-            raise ValueError(f"the model is not the certified one: {difference}")
-        provenance.verify(self, data, in_our_order(loss) or self._loss)
+        arithmetic.require_consistent(self, self._parts)
+        if data is None or not self.provenance:
+            raise ValueError("there is nothing to score: pass `data`" if self.provenance else _OLD)
+        verdict, scored = self._verdict(self._copy_of(self.model), self.model, data, loss)
+        if verdict.kind == "another":
+            raise ValueError(f"the model is not the certified one: {verdict.reason}")
+        if self._as_issued or "reading" not in self._behaviour:
+            self._settle(verdict, scored)
 
     def to_json(self, *, frozen: bool = True) -> str:
         """Everything, a module's weights included, but no code and no example.
@@ -158,11 +169,11 @@ class Certificate:
         Returns:
             The text.
         """
-        saved = (each.name for each in fields(self) if each.name not in ("model", "_loss"))
+        saved = (each.name for each in fields(self) if each.name not in _IN_MEMORY)
         content = {"format": FORMAT} | {name.lstrip("_"): getattr(self, name) for name in saved}
+        content |= self._as_issued or {}
         content["class_bounds"] = list(self.class_bounds.items())  # JSON's keys are only text
-        if "responses" in self._behaviour:
-            content["behaviour"] = self._without_examples()
+        content["behaviour"] = behaviour.shareable(self._behaviour, self.model)
         if not frozen:
             if self.model is None:
                 raise ValueError("only the model knows what is frozen: pass it to from_json")
@@ -172,15 +183,24 @@ class Certificate:
         return stored_json.written(content)
 
     @classmethod
-    def from_json(cls, text: str | bytes | os.PathLike[str], model: Any = None) -> "Certificate":
+    def from_json(
+        cls,
+        text: str | bytes | os.PathLike[str],
+        model: Any = None,
+        data: Any = None,
+        *,
+        loss: Loss | None = None,
+    ) -> "Certificate":
         """Read what `to_json` wrote, or the file that holds it, and recompute its bound.
 
-        Given a module, the weights go into a copy of it. Given an estimator or a function, it must
-        be the certified one. Either is refused if it then behaves differently.
+        Given a module, the weights go into a copy of it. Another model is refused. One that cannot
+        be told from the certified one gives a warning, and a certificate that is not rigorous.
 
         Args:
             text: The JSON, or the `Path` of a file that holds it.
             model: The model's code. Without it, `.model` is None and all else is kept.
+            data: The examples that were certified. An estimator or a function needs them.
+            loss: With `data`: the certificate's own loss, if it has one.
 
         Returns:
             The certificate.
@@ -198,9 +218,9 @@ class Certificate:
         except (KeyError, TypeError, AttributeError, ArithmeticError) as error:
             raise ValueError(f"text is not a certificate: {error}") from error
         if model is not None:
-            restored = certificate._restored(model)
-            whole = weights.encoded(restored, *certificate._stored_as)
-            vars(certificate).update(model=restored, _weights=whole)
+            certificate._open_with(model, data, loss)
+        elif data is not None:
+            raise ValueError("`data` is for telling a model, so pass the model too")
         return certificate
 
     @property
@@ -217,51 +237,81 @@ class Certificate:
             given = known.get("columns", []), class_names(self.settings.get("classes"))
             returned.remind(model, behaviour.call_of(known), *given, known.get("tensors", True))
 
-    def _difference(self, copied: Any, own: Any) -> str:
-        """How a model, of which `copied` is a copy, differs from the certified one, if it does."""
-        known = self._behaviour
-        if isinstance(copied, nn.Module) == behaviour.is_of_function(known):
-            is_module = not behaviour.is_of_function(known)
-            return "that is a module" if is_module else "that is an estimator or a function"
-        if odd := weights.differing(weights.encoded(copied, *self._stored_as), self._weights):
-            return f"its {odd[0]!r} has other values, another type, or other ties"
-        found, gaps = comparison.difference(known, self.provenance, copied, own)
-        for sentence in gaps:
-            warn_caller(sentence)
-        return found
+    def _verdict(
+        self, copied: Any, own: Any, data: Any, loss: Loss | None
+    ) -> tuple[Verdict, Scored | None]:
+        """On `own`, of which `copied` is a copy. With `data`, also the scoring that it rests on."""
+        odd = comparison.other_weights(copied, self._weights, *self._stored_as)
+        verdict = comparison.without_data(self._behaviour, odd, self._tried, copied, own)
+        if verdict.kind == "another" or data is None or not self.provenance:
+            return verdict, None
+        self._remind(copied)
+        scored = provenance.rescored(self, copied, data, in_our_order(loss) or self._loss)
+        if difference := provenance.difference(self, scored):
+            return Verdict("another", difference), None
+        doubts = [each for each in scored.doubts if each not in self.warnings]
+        if doubts and verdict.kind != "same":
+            return Verdict("untold", f"scoring it raised a doubt. {doubts[0].rstrip('.')}"), None
+        return Verdict("same"), scored
 
-    def _restored(self, own: Any) -> Any:
-        self._warn_if_weights_only()
-        model = self._copy_of(own)
-        if isinstance(model, nn.Module) and not behaviour.is_of_function(self._behaviour):
-            if self.settings.get("standardise") and not isinstance(model, Standardised):
-                model = Standardised(model, self._weights["mean"]["shape"][0]).eval()
-            # If `eval()` merges trained weights into frozen ones that were left out, it goes last.
-            merges = weights.left_out(self._weights) and overrides_modes(model.modules())
-            weights.load(model.train() if merges else model, self._weights, *self._stored_as)
-            own = model = model.eval() if merges else model
-        if difference := self._difference(private_copy(model), own):
-            raise ValueError(
-                f"model does not fit the certificate: {difference}. Supply the same code, with "
-                "the same plain attributes and non-persistent buffers."
-            )
+    def _open_with(self, own: Any, data: Any, loss: Loss | None) -> None:
+        """With the stored weights if they fit, or else as it is, as for a merged adapter."""
+        reasons, candidates = [], [(self._copy_of(own), own)]
+        if isinstance(own, nn.Module) and not behaviour.is_of_function(self._behaviour):
+            try:
+                loaded = self._loaded(self._copy_of(own))
+                candidates.insert(0, (loaded, loaded))
+            except ValueError as error:
+                reasons.append(str(error))
+        for model, original in candidates:
+            verdict, scored = self._verdict(private_copy(model), original, data, loss)
+            # Without the stored weights, there must be some sign that it could be the same.
+            if verdict.kind == "untold" and reasons and not behaviour.takes(model, self._behaviour):
+                continue
+            if verdict.kind != "another":
+                break
+            reasons.append(f"model does not fit the certificate: {verdict.reason}")
+        else:
+            raise ValueError(f"{reasons[0]}. Supply the same code, with the same settings.")
         self._remind(model)
-        return model
+        whole = weights.completed(self._weights, weights.encoded(model, *self._stored_as))
+        vars(self).update(model=model, _weights=whole)
+        self._settle(verdict, scored)
 
-    def _without_examples(self) -> behaviour.Behaviour:
-        """What later formats may keep of format 2's behaviour. New probes need the model."""
-        old = self._behaviour
-        call, outline = behaviour.call_of(old), probes.without_ranges(old["inputs"])
-        copied = private_copy(self.model)
-        sets = () if self.model is None else behaviour.usable_sets()
-        new = behaviour.behaviour_of(
-            copied, call, outline, behaviour.responses(copied, call, outline, sets)
+    def _loaded(self, model: nn.Module) -> nn.Module:
+        if self.settings.get("standardise") and not isinstance(model, Standardised):
+            model = Standardised(model, self._weights["mean"]["shape"][0]).eval()
+        # If `eval()` merges trained weights into frozen ones that were left out, it goes last.
+        merges = weights.left_out(self._weights) and overrides_modes(model.modules())
+        weights.load(model.train() if merges else model, self._weights, *self._stored_as)
+        return model.eval() if merges else model
+
+    def _settle(self, verdict: Verdict, scored: Scored | None) -> None:
+        """Make the certificate say what is now known of its `model`."""
+        issued = self._as_issued or {"rigorous": self.rigorous, "warnings": self.warnings}
+        if verdict.kind == "untold":
+            warn_caller(sentence := self._untold(verdict))
+            said = (*issued["warnings"], sentence)
+            vars(self).update(rigorous=False, warnings=said, _as_issued=issued)
+            return
+        vars(self).update(issued, _as_issued=None)
+        if scored and "reading" not in self._behaviour:  # an earlier format gains what it lacks
+            data = self.provenance["data"] | {"sums": scored.sums}
+            # The copy that was scored converted its own inputs, which the user's model does not.
+            known = self._behaviour | scored.behaviour | {"call": self._behaviour["call"]}
+            if known.get("operations") and (trace := behaviour.trace_of(self.model, known)):
+                known["operations"] = trace.digest
+            vars(self).update(_behaviour=known, provenance={**self.provenance, "data": data})
+        if scored:
+            vars(self).update(_tried=scored.tried)
+
+    def _untold(self, verdict: Verdict) -> str:
+        if not self.provenance:
+            return f"Whether this is the certified model cannot be told: {_OLD}. Certify it again."
+        return (
+            f"Whether this is the certified model cannot be told: {verdict.reason}. Pass the "
+            "certified examples as `data` to covers() or from_json(), or call verify(data)."
         )
-        return new | {name: old[name] for name in ("buffers", "digests") if name in old}
-
-    def _warn_if_weights_only(self) -> None:
-        if not self._behaviour:
-            warn_caller(f"This certificate has no probes, as in format 1. It {_WEIGHTS_ONLY}.")
 
     def _summary(self) -> tuple[str, dict[str, str]]:
         bound, delta = f"{rounded_up(self.bound):.4f}", chance(self.delta)
@@ -281,11 +331,6 @@ class Certificate:
             rows["inputs"] = f"the model takes {cast}, so they were converted"
         if self._observed.get("constant"):
             rows["note"] = "the model predicts one class for every example; see explain()"
-        probed = self._behaviour.get("responses") or self._behaviour.get("probes", {}).get(
-            "grids", ()
-        )
-        if not self._behaviour.keys() & {"digests", "held"} and not any(probed):
-            rows["covers()"] = _WEIGHTS_ONLY
         return f"{self.name}: {verdict}", rows
 
     def _notes(self) -> dict[str, tuple[str, ...]]:

@@ -9,18 +9,22 @@ What is known to fail raises a ValueError. What cannot be told becomes a doubt, 
 with a doubt is not rigorous.
 """
 
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pacgibbs.certificates import behaviour, held, probes
+from pacgibbs.certificates import behaviour, probes
 from pacgibbs.engine.devices import exact_float32
 from pacgibbs.engine.model import BLOCK
-from pacgibbs.intake import own_call
+from pacgibbs.intake import own_call, rows
 from pacgibbs.intake.calling import Call, find_call, rounds_by_batch, uncompiled
 from pacgibbs.intake.copying import evaluated_copy, moved, registered
 from pacgibbs.intake.examples import are_tensors
@@ -29,7 +33,7 @@ from pacgibbs.intake.heads import reading_of
 from pacgibbs.intake.labels import Classes, class_names
 from pacgibbs.intake.module import is_light
 from pacgibbs.intake.problem import Problem
-from pacgibbs.intake.reading import Findings, Reading
+from pacgibbs.intake.reading import Findings, Reading, row_sums
 from pacgibbs.intake.reads import Reads, address
 from pacgibbs.intake.returned import classes_of, columns_of
 from pacgibbs.intake.source import Block
@@ -64,6 +68,8 @@ class Scored:
     device: str
     doubts: tuple[str, ...]
     warnings: tuple[str, ...]  # which leave the guarantee standing
+    sums: list[float]  # which stand for every prediction, or with a loss for every loss
+    tried: list[tuple[Block, Any]]  # some of the examples, with their outputs
 
     @property
     def count(self) -> Count:
@@ -95,7 +101,6 @@ def score(
         with seeded(stream("checks")):
             # The twin meets the probes before any example, and so shows what examples change.
             scored, twin = evaluated_copy(model), evaluated_copy(model)
-            unrun = held.holdings_of(twin)
             reads, twin_reads = Reads(scored), Reads(twin)
             reading = reading_of(call(scored, trial.inputs, reads), reads)
             at_first = own_call.require_repeatable(scored, call, trial)
@@ -104,12 +109,15 @@ def score(
             warnings.append(_SINGLY)
 
         spots, shapes, of_first = own_call.Spots(), set(), None
+        sums: dict[str, Any] = defaultdict(float)
         for block in chain([first], rest):
             # Branches may read other values on other examples, so all of them are watched.
             outputs = call(scored, block.inputs, reads if training else None)
             of_first = own_call.values_of(outputs, len(block)) if block is first else of_first
             spots.add(block, outputs)
             tally.add(outputs, block)
+            for each, values in tally.latest.items():
+                sums[each] += row_sums(block, values if tally.loss else _numbered(values))
             shapes.add(probes.row_shapes(block.inputs))
             shown.update(len(block))
 
@@ -117,8 +125,8 @@ def score(
             data, outline = findings(), probes.outline_of(first.inputs, list(shapes))
             doubts = _unpaid_values(reads, training) + _changes(twin, scored, training)
             before = behaviour.responses(twin, call, outline, behaviour.usable_sets())
-            found = behaviour.behaviour_of(twin, call, outline, before)
-            secret = behaviour.secret_of(found, before)
+            read_as = None if tally.loss else "labels" if tally.gives_labels else tally.reading
+            found = behaviour.behaviour_of(twin, call, outline, before, read_as)
             after = behaviour.responses(scored, call, outline, list(before))
             again = own_call.values_of(call(scored, trial.inputs), len(trial))
             if not (behaviour.agree(before, after) and own_call.same(at_first, again)):
@@ -139,9 +147,13 @@ def score(
     tally.classes.finish()
     doubts += _unclear_outputs(tally, model) + _shared_values(reads, twin_reads)
     found["function"] = not isinstance(model, nn.Module)
-    found["held"] = held.description(unrun, held.holdings_of(twin), secret)
+    if trace := behaviour.trace_of(twin, found):
+        # A model may branch on the length of its input, and the probes have only one.
+        found |= {"unused": trace.unused, "operations": trace.digest if len(shapes) == 1 else None}
+    tried = spots.kept or [(replace(first, inputs=rows.copied(first.inputs), whole=True), of_first)]
     device = next(iter(registered(scored).values()), torch.empty(0)).device.type
-    return Scored(scored, tally, found, data, device, tuple(doubts), tuple(warnings))
+    said, total = (tuple(doubts), tuple(warnings)), sums[tally.reading].round(6).tolist()
+    return Scored(scored, tally, found, data, device, *said, total, tried)
 
 
 def score_held_out(
@@ -189,6 +201,13 @@ def score_trained(problem: Problem, weights: Tensor) -> Scored:
     ]
     known = found.behaviour | {"buffers": extra, "tensors": data.were_tensors}
     return replace(found, model=moved(found.model, "cpu"), behaviour=known)
+
+
+def _numbered(predictions: NDArray[Any]) -> NDArray[Any]:
+    """A number for each label, which is the same for True, 1 and 1.0."""
+    as_given = predictions.astype(float if predictions.dtype.kind in "biuf" else str)
+    labels, places = np.unique(as_given, return_inverse=True)
+    return np.array([zlib.crc32(ascii(each).encode()) % 997 for each in labels.tolist()])[places]
 
 
 def _trial(first: Block) -> Block:

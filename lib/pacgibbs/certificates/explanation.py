@@ -72,7 +72,9 @@ def _remedies(
     shares = [f"{each / max(certificate.bound, 1e-12):.0%}" for each in (risk, margin, complexity)]
     if risk >= max(margin, complexity) and not observed.get("learned_nothing"):
         trained_here = certificate.method != "holdout"
-        advice = "train for longer, or try another model" if trained_here else "improve the model"
+        advice = (
+            "give it more examples, or try another model" if trained_here else "improve the model"
+        )
         yield f"The error is {shares[0]} of the bound: {advice}."
     if margin >= min(max(risk, complexity), certificate.bound / 5):
         yield (

@@ -90,7 +90,8 @@ def certify_gaussian(
     Args:
         prior_scales: The prior's standard deviations to try; the bound pays for the choice. By
             default 0.001, 0.01 and 0.1, or with no prior data a scale for each layer.
-        epochs: The passes that train the prior's centre: by default 10, or enough for 1,000 steps.
+        epochs: The passes that train the prior's centre. By default 10; or, on a small share,
+            about 1,000 steps with a weight decay that the share itself chooses.
         posterior_steps: Adam's steps on the posterior, for each scale.
 
     Returns:
@@ -119,14 +120,20 @@ def certify_gaussian(
     with prepared(factory, examples, options, generator) as problem:
         n, others, draw = len(problem.sample), problem.prior_sample, stream(seed, "the draw")
         units = units_of(problem) if prior_scales is None else Units()  # those are absolute
+        # Only the default's many passes over a small share need a guard against overfitting.
+        decays = epochs is None and len(others) >= 16 and training.default_epochs(len(others)) > 10
         epochs = (epochs or training.default_epochs(len(others))) if learned else 0
         if steps is None:
             steps = min(max(n // 4, 1500), 15_000) if by_layer else 200 if learned else 1000
         total = training.steps_of(epochs, len(others)) + steps * (1 if by_layer else len(scales))
         forecast = Forecast(total, "`epochs` and `posterior_steps` set the budget.", progress)
         search = _Search(problem, units, steps, price(n, delta) + units.price, generator, forecast)
-        centre = training.first_weights(problem, units)
-        if learned:
+        centre, decay = training.first_weights(problem, units), 0.0
+        if decays:
+            centre, decay = training.fit_with_decay(
+                problem, others, epochs, lr, generator, units, forecast
+            )
+        elif learned:
             centre = training.fit(problem, others, epochs, lr, generator, units, forecast)
         drawn = (
             _by_layer(search, centre, draw)
@@ -138,6 +145,7 @@ def certify_gaussian(
 
     source = f"{len(others):,} other examples" if learned else "no examples"
     settings = {"posterior_steps": steps, "epochs": epochs, "lr": lr, "seed": seed}
+    settings |= {"weight_decay": decay} if decays else {}
     return issue_trained(
         problem,
         scored,

@@ -64,6 +64,7 @@ def issue(
         _observed=observed,
         _behaviour=scored.behaviour | {"columns": scored.findings.columns},
         _loss=tally.loss,
+        _tried=scored.tried,
         **fields,
     )
 

@@ -90,9 +90,13 @@ def probe_set(outline: Outline, number: int, most: int, jitter: float = 0) -> In
     return drawn(outline, most, numbers, random)
 
 
-def drawn(outline: Outline, most: int, numbers: Numbers, random: np.random.RandomState) -> Inputs:
+def require_narrow(outline: Outline) -> None:
     if _width(outline) > _WIDEST:
-        raise ValueError(f"a probe has at most {_WIDEST:,} values")
+        raise ValueError(f"a probe of over {_WIDEST:,} values does not fit in a certificate")
+
+
+def drawn(outline: Outline, most: int, numbers: Numbers, random: np.random.RandomState) -> Inputs:
+    require_narrow(outline)
     count = min(max(_VALUES // max(_width(outline), 1), 4), most)
 
     def part(outline: Outline) -> Inputs:

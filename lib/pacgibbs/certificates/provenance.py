@@ -24,7 +24,7 @@ from pacgibbs.support.version import VERSION
 def provenance_of(scored: checks.Scored, sample: Tensor | None, examples: int) -> dict[str, Any]:
     """`sample` names the rows that were scored. None stands for all."""
     return {
-        "data": scored.findings.digests,
+        "data": scored.findings.digests | {"sums": scored.sums},
         "examples": examples,
         "scored_rows": "all" if sample is None else _marked(sample, examples),
         "pacgibbs": VERSION,
@@ -59,12 +59,9 @@ def _marked(rows: Tensor, count: int) -> str:
     return base64.b64encode(np.packbits(bits).tobytes()).decode()
 
 
-def verify(certificate: Any, data: Any, loss: Loss | None) -> None:
-    """All of `Certificate.verify` but the comparison of the model."""
-    known, settings, model = certificate.provenance, certificate.settings, certificate.model
-    arithmetic.require_consistent(certificate, certificate._parts)
-    if not known:
-        raise ValueError("this certificate was made before format 3, and names no data")
+def rescored(certificate: Any, model: Any, data: Any, loss: Loss | None) -> checks.Scored:
+    """`model` on the rows that were scored. Raises unless `data` has them."""
+    known, settings = certificate.provenance, certificate.settings
     if ("loss" in settings) != (loss is not None):
         raise ValueError(
             f"the certificate is for the loss {settings['loss']!r}: pass it as loss=..."
@@ -90,7 +87,7 @@ def verify(certificate: Any, data: Any, loss: Loss | None) -> None:
             found = checks.score(
                 model, examples.blocks(rows), call, lambda: examples.findings, tally, shown
             )
-    _require_counts(certificate, found)
+    return found
 
 
 def _require_data(known: Mapping[str, Any], digests: Mapping[str, str], ordered: bool) -> None:
@@ -105,22 +102,24 @@ def _require_data(known: Mapping[str, Any], digests: Mapping[str, str], ordered:
         )
 
 
-def _require_counts(certificate: Any, found: checks.Scored) -> None:
-    count, precision = found.count, 1e-5 if found.tally.loss else 1e-12
-    if (
-        count.n != certificate.n
-        or abs(count.total / count.n - certificate.empirical_risk) > precision
-    ):
-        raise ValueError(
-            f"the empirical risk is {count.total / count.n:.6g} on {count.n:,} examples, and the "
-            f"certificate says {certificate.empirical_risk:.6g} on {certificate.n:,}"
+def difference(certificate: Any, found: checks.Scored) -> str:
+    """How this scoring differs from the certificate's, if it does."""
+    count, has_loss = found.count, bool(found.tally.loss)
+    risk, stated = count.total / count.n, certificate.empirical_risk
+    if count.n != certificate.n or abs(risk - stated) > (1e-5 if has_loss else 1e-12):
+        return (
+            f"the empirical risk is {risk:.6g} on {count.n:,} examples, and the certificate says "
+            f"{stated:.6g} on {certificate.n:,}"
         )
+    sums = certificate.provenance["data"].get("sums", found.sums)  # formats 3 and 4 have none
+    if not np.allclose(found.sums, sums, rtol=0, atol=1e-5 * count.n**0.5 if has_loss else 1e-2):
+        return "it gives other predictions on the examples that were scored"
     if certificate.method == "holdout":
         parts = parts_of(found.tally, len(certificate.class_bounds))
         share = certificate.delta / (1 + len(parts["classes"]))
-        stated = certificate.bound, *certificate.class_bounds.values()
-        for bound, part in zip(stated, [parts, *parts["classes"]], strict=True):
-            if abs(arithmetic.holdout_bound(part, share) - bound) > 1e-8 + bool(
-                found.tally.loss
-            ) / max(part["n"], 1):
-                raise ValueError(f"the bound {bound:.6g} is not what these examples give")
+        bounds = certificate.bound, *certificate.class_bounds.values()
+        for bound, part in zip(bounds, [parts, *parts["classes"]], strict=True):
+            slack = 1e-8 + has_loss / max(part["n"], 1)  # a loss may round across one level
+            if abs(arithmetic.holdout_bound(part, share) - bound) > slack:
+                return f"the bound {bound:.6g} is not what these examples give"
+    return ""

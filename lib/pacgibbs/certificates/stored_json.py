@@ -9,7 +9,7 @@ from typing import Any
 
 from pacgibbs.support.files import NewerFormatError
 
-FORMAT = 4
+FORMAT = 5
 MOST_BYTES = 2**34  # three billion weights in single precision
 MOST_NESTING = 64
 _LONGEST_PATH = 4096

@@ -3,11 +3,14 @@
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from pacgibbs.certificates.units import Units
+from pacgibbs.engine.losses import CLASSIFICATION
+from pacgibbs.engine.model import BLOCK
 from pacgibbs.engine.streams import on_device
 from pacgibbs.intake.copying import private_copy, registered
 from pacgibbs.intake.problem import Problem
@@ -15,6 +18,17 @@ from pacgibbs.intake.reads import Reads
 from pacgibbs.sampler import BATCH_SIZE
 from pacgibbs.support.progress import Forecast, bar
 from pacgibbs.support.randomness import seeded, stream
+
+_STRENGTHS = 1.0, 3.0, 10.0, 30.0, 100.0, 300.0  # 1/C, in scikit-learn's terms
+_GAINS = tuple(2 ** (power / 4) for power in range(-16, 21))
+
+
+@dataclass(frozen=True)
+class Decay:
+    """Adds Σ rates × (w − centre)²/2 to the summed loss."""
+
+    centre: Tensor
+    rates: Tensor
 
 
 def default_epochs(count: int, least: int = 10) -> int:
@@ -53,6 +67,8 @@ def fit(
     units: Units = Units(),  # noqa: B008 (it is frozen)
     forecast: Forecast | None = None,
     seconds: float = math.inf,
+    start: Tensor | None = None,
+    decay: Decay | None = None,
 ) -> Tensor:
     """Train with Adam on these examples alone. Only here can batch normalisation learn.
 
@@ -60,11 +76,13 @@ def fit(
     pace.
     """
     model, train, began = problem.model, problem.task.train, time.monotonic()
-    weights, steps = first_weights(problem, units).requires_grad_(), steps_of(epochs, len(index))
+    weights = first_weights(problem, units) if start is None else start.clone()
+    weights, steps = weights.requires_grad_(), steps_of(epochs, len(index))
     optimiser = torch.optim.Adam([weights], lr, fused=True)
     training = model.training(problem.fresh.needs_eval)
     with training, bar("training", steps, problem.options.progress) as shown:
-        problem.unregistered.extend(_read_in_training(problem, index))
+        if start is None:
+            problem.unregistered.extend(_read_in_training(problem, index))
         for step, batch in enumerate(minibatches(index, steps, generator)):
             if (done := max(step, steps * (time.monotonic() - began) / seconds)) >= steps:
                 break
@@ -72,6 +90,10 @@ def fit(
             optimiser.zero_grad()
             own = units.apply(weights)[None]
             descend(model.fitting_loss(own, train.inputs, train.labels, batch[None])[0])
+            if decay and weights.grad is not None:
+                weights.grad.addcmul_(
+                    decay.rates, weights.detach() - decay.centre, value=1 / len(index)
+                )
             optimiser.step()
             shown.update()
             if forecast:
@@ -85,6 +107,56 @@ def fit(
             if name not in model.shapes and tensor.shape == learned[name].shape:
                 tensor.copy_(learned[name])
     return weights.detach()
+
+
+def fit_with_decay(
+    problem: Problem,
+    index: Tensor,
+    epochs: int,
+    lr: float,
+    generator: torch.Generator,
+    units: Units,
+    forecast: Forecast,
+) -> tuple[Tensor, float]:
+    """Many epochs learn a small sample by heart. Returns the weights, and the decay that was used.
+
+    A quarter of these examples is set aside to choose how strongly the matrices are pulled back.
+    Then all of them train. No other example has a say, so a bound pays nothing for the choice.
+    """
+    model, train = problem.model, problem.task.train
+    aside, rest = index[: len(index) // 4], index[len(index) // 4 :]
+
+    def trained(rows: Tensor, share: float, start: Tensor | None, decay: Decay | None) -> Tensor:
+        passes = math.ceil(share * steps_of(epochs, len(index)) / steps_of(1, len(rows)))
+        return fit(problem, rows, passes, lr, generator, units, forecast, start=start, decay=decay)
+
+    @torch.no_grad()
+    def loss_aside(weights: Tensor) -> float:
+        """Scores count at their best temperature: a decay that only shrinks them does no harm."""
+        own = units.apply(weights)[None]
+        parts = [model.logits(own, train.inputs, part[None]) for part in aside.split(BLOCK)]
+        outputs, labels = torch.cat(parts, 1), train.labels[aside[None]]
+        gains = _GAINS if model.losses is CLASSIFICATION else (1,)
+        return min(float(model.losses.fitting(gain * outputs, labels).mean()) for gain in gains)
+
+    given = first_weights(problem, units)
+    matrices = torch.cat(
+        [torch.full_like(each, each.ndim > 1).flatten() for each in model.layers(given).values()]
+    )
+    free = trained(rest, 0.4, None, None)
+    least, best = loss_aside(free), (free, 0.0, given)
+    # Declared weights may be pretrained, or a new head's random start.
+    for centre in [0 * given, given][: 1 + problem.options.independent_weights]:
+        weights, before = free, math.inf
+        for strength in _STRENGTHS:
+            weights = trained(rest, 0.1, weights, Decay(centre, strength * matrices))
+            if (loss := loss_aside(weights)) < least:
+                least, best = loss, (weights, strength, centre)
+            if loss > 1.1 * before:
+                break
+            before = min(before, loss)
+    weights, strength, centre = best
+    return trained(index, 0.4, weights, Decay(centre, strength * matrices)), strength
 
 
 def untrained_centre(problem: Problem, start: Tensor) -> Tensor:

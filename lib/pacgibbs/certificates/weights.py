@@ -21,11 +21,15 @@ def encoded(model: Any, extra: Collection[str] = (), version: int = 2) -> Weight
     return {name: encode(tensor, version) for name, tensor in tensors.items()}
 
 
-def encode(tensor: Tensor, version: int = 2) -> dict[str, Any]:
+def raw_bytes(tensor: Tensor) -> bytes:
     dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    raw = dense.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-    dtype = str(dense.dtype).removeprefix("torch.")
-    entry = {"dtype": dtype, "shape": [*dense.shape], "data": base64.b64encode(raw).decode()}
+    return dense.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def encode(tensor: Tensor, version: int = 2) -> dict[str, Any]:
+    dtype = "float32" if tensor.is_quantized else str(tensor.dtype).removeprefix("torch.")
+    data = base64.b64encode(raw_bytes(tensor)).decode()
+    entry: dict[str, Any] = {"dtype": dtype, "shape": [*tensor.shape], "data": data}
     if tensor.is_quantized and version > 1:
         if tensor.qscheme() == torch.per_tensor_affine:
             entry["grid"] = [tensor.q_scale(), tensor.q_zero_point()]
@@ -54,6 +58,12 @@ def differing(found: Weights, stored: Weights) -> list[str]:
     return sorted(
         name for name in found.keys() | stored.keys() if found.get(name) != stored.get(name)
     )
+
+
+def completed(stored: Weights, found: Weights) -> Weights:
+    """With the data that were left out, wherever `found` has the same."""
+    odd = differing(found, stored)
+    return {name: entry if name in odd else found[name] for name, entry in stored.items()}
 
 
 def decode(entry: Mapping[str, Any]) -> Tensor:

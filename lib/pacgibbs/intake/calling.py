@@ -24,6 +24,7 @@ CASTS = {
     "sparse": "sparse tensors",
     "untouched": "",
 }
+_USUAL_FLOAT = torch.empty(0)  # made once, so that it is none of a model's operations
 _SCORE_KEYS = ("logits", "logit", "scores", "out", "output")
 
 
@@ -153,7 +154,7 @@ def _calls(model: Any, inputs: Inputs) -> Iterator[Call]:
 
 def _first_float(model: Any) -> Tensor:
     held = chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
-    return next((each for each in held if each.is_floating_point()), torch.empty(0))
+    return next((each for each in held if each.is_floating_point()), _USUAL_FLOAT)
 
 
 def _entry(model: Any) -> Any:

@@ -103,8 +103,15 @@ class _AllAtOnce(ModuleModel):
         return x
 
     def logits(self, weights: Tensor, x: Any, index: Tensor) -> Tensor:
-        # A script's optimised form has no second derivative either.
-        with twice_differentiable(), torch.jit.optimized_execution(False):
+        # A script keeps its inputs for a backward pass in any mode, and its optimised form has no
+        # second derivative.
+        graph = torch.is_grad_enabled()
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(graph),
+            twice_differentiable(),
+            torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
+        ):
             return self.outputs(weights[0], rows.copied(x), index.shape[1])[None]
 
 

@@ -222,12 +222,13 @@ class ModuleModel(Model):
         layers = {n: v.to(self._trainable[n].dtype) for n, v in self.layers(weights).items()}
         if self.way.copies:
             kept = {id(each): each for each in registered(self.module).values()}
-            copied = private_copy(
-                self.module,
-                kept | {id(self._trainable[name]): layers[name].clone() for name in layers},
-            )
+            kept |= {id(self._trainable[name]): layers[name].clone() for name in layers}
+            copied = private_copy(self.module, kept)
             for part, original in zip(copied.modules(), self.module.modules(), strict=True):
                 part.training = original.training
+                if isinstance(part, torch.jit.ScriptModule):  # which copies itself whole
+                    for key, each in original._parameters.items():
+                        part._parameters[key] = kept.get(id(each), each)  # type: ignore[assignment]
             yield copied
             return
         try:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
@@ -149,11 +150,23 @@ def _unpadded(batches: Sequence[Block]) -> list[Regrouping]:
 
 def row_digests(block: Block) -> list[bytes]:
     """One for each example. The numbers' type and their container change nothing."""
+    if block.digests:
+        return block.digests
     columns = [*rows.columns(block.inputs), block.labels]
     if not block.has_rows:
         columns = [c.reshape(1, -1) for c in columns if isinstance(c, Tensor | np.ndarray)]
     parts = [_row_bytes(part) for column in columns for part in matrices_of(column)]
-    return [hashlib.sha256(b"".join(row)).digest() for row in zip(*parts, strict=True)]
+    block.digests.extend(hashlib.sha256(b"".join(row)).digest() for row in zip(*parts, strict=True))
+    return block.digests
+
+
+def row_sums(block: Block, values: NDArray[Any]) -> NDArray[np.float64]:
+    """Eight sums of a value for each example, with weights that only its own digest gives.
+
+    Added over a pass, they tell whether any example got another value, whatever the order.
+    """
+    digests = np.frombuffer(b"".join(row_digests(block)), "<i4").reshape(-1, 8)
+    return values @ np.resize(digests / 2**31, (len(values), 8))
 
 
 def _row_bytes(part: Any) -> list[bytes]:

@@ -46,7 +46,7 @@ class Reads:
 
     def origin(self, tensor: Tensor) -> str:
         """The name of the operation that computed it, such as "sigmoid"."""
-        return str(self._origins.get(_storage(tensor), ""))
+        return str(self._origins.get(storage_of(tensor), ""))
 
     def unregistered(self) -> list[str]:
         """A phrase for each thing that was read and is neither a parameter nor a buffer."""
@@ -68,7 +68,7 @@ class Reads:
     def _wrote(self, values: Any, operation: str) -> None:
         for value in tree_leaves(values):
             if isinstance(value, Tensor):
-                self._origins[_storage(value)] = operation
+                self._origins[storage_of(value)] = operation
 
     def _read(self, values: Any) -> None:
         for value in tree_leaves(values):
@@ -91,7 +91,7 @@ class Reads:
             self._read(arguments)
         source = arguments[0][0] if arguments[0] else None
         if isinstance(source, Tensor) and isinstance(result, Tensor):
-            is_view = _storage(source) is _storage(result) and not name.endswith("_")
+            is_view = storage_of(source) is storage_of(result) and not name.endswith("_")
             name = self.origin(source) or name if is_view or name in _KEEPS_VALUES else name
             if name == "log" and self.origin(source) == "sigmoid":
                 name = "log_sigmoid_forward"
@@ -133,7 +133,7 @@ def _arrays(value: Any) -> list[Any]:
     return own + (held if isinstance(value, list | tuple) else [])
 
 
-def _storage(tensor: Tensor) -> Any:
+def storage_of(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -26,6 +26,7 @@ class Block:
     inputs: Inputs
     labels: NDArray[Any]
     whole: bool = False  # the user's code made this batch, and it must not be cut or joined
+    digests: list[bytes] = field(default_factory=list, init=False)  # kept by `row_digests`
 
     def __len__(self) -> int:
         return len(self.labels)

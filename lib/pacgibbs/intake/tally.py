@@ -23,6 +23,8 @@ from pacgibbs.intake.user_loss import (
 )
 from pacgibbs.small_data.holdout_bounds import level_sums
 
+CUTS = {"logit": 0.0, "probability": 0.5, "log_probability": math.log(0.5)}  # class 1 lies above
+
 
 @dataclass
 class Count:
@@ -63,6 +65,7 @@ class Tally:
         self.levels: dict[Any, Any] = defaultdict(int)  # of a loss: by label, and under None in all
         self.mismatched = 0.0  # the total loss if each example gets another's prediction
         self.first_losses: NDArray[Any] | None = None  # those of the first block
+        self.latest: dict[str, NDArray[Any]] = {}  # a block's predictions by reading, or its losses
         self._matched: Loss | None = None
         self._counts: dict[str, Count] = defaultdict(Count)
 
@@ -100,6 +103,7 @@ class Tally:
             self.other_widths = {each.shape[1] for each in others if each.ndim == 2}
             readings = self._predictions(as_matrix(main, len(block)), block, first)
             labels = self._positions(block, first)
+        self.latest = readings
         for reading, predictions in readings.items():
             self._counts[reading].add(np.asarray(predictions != labels), labels, predictions)
 
@@ -117,10 +121,8 @@ class Tally:
         self.in_unit_interval &= bool(((values >= 0) & (values <= 1)).all())
         if self.single_output == "probability" and not self.in_unit_interval:
             raise ValueError('single_output is "probability", but an output lies outside [0, 1]')
-        cuts = {"logit": 0.0, "probability": 0.5}
-        if self.single_output == "log_probability":
-            cuts["log_probability"] = math.log(0.5)
-        return {reading: 1 * (values[:, 0] > cut) for reading, cut in cuts.items()}
+        readings = {"logit", "probability", self.single_output or "logit"}
+        return {reading: 1 * (values[:, 0] > CUTS[reading]) for reading in readings}
 
     def _scores_or_labels(self, output: Any, count: int) -> Any:
         """A function or an estimator may return either. Its first block settles which."""
@@ -148,6 +150,7 @@ class Tally:
     ) -> None:
         loss = self._matched = self._matched or matched(loss, predictions, labels)
         values = checked_losses(loss, predictions, labels, first)
+        self.latest = {"logit": values}
         if not first:
             self.first_losses = values
         if rows.length(predictions) == len(block):

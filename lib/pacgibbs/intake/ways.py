@@ -106,8 +106,7 @@ def way_for(model: ModuleModel, truth: Truth | None, inputs: Any, count: int) ->
     ways = [Way(copies, without_cudnn) for copies in (False, True) for without_cudnn in switches]
     way = next((each for each in ways if truth.is_met_by(run(each))), None)
     if way is None:
-        scripted = any(isinstance(each, torch.jit.ScriptModule) for each in model.module.modules())
-        copies = not scripted and not truth.has_outputs(run(Way()))
+        copies = not truth.has_outputs(run(Way()))
         way = Way(copies, fault="" if truth.gradient is None else _NO_GRADIENT)
     if not computes_weights(model.module):
         return way

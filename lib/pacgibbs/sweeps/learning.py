@@ -30,7 +30,7 @@ from pacgibbs.sweeps.learned import Neural, in_order
 
 _LEAST = 13  # trainings, which is one for each size of training set
 _AT_ONCE = 64
-_AT_ONCE_STORED = 2**22  # numbers in the snapshots of the trainings that run together
+_AT_ONCE_STORED = 2**21  # numbers in the snapshots of the trainings that run together
 _SNAPSHOTS = SNAPSHOTS + 1  # with the start
 _MOST_STORED = 2**31  # numbers in a zoo's snapshots, which take 8 GB
 

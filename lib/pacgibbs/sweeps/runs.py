@@ -21,7 +21,7 @@ from pacgibbs.engine.objective import Setting, TaskNu, nu_of, objective_of, summ
 from pacgibbs.engine.signature import OtherCodeError, Signature, matches, signature_of, sketch
 from pacgibbs.engine.task import Split, Task
 from pacgibbs.intake.calling import as_matrix, uncompiled
-from pacgibbs.intake.copying import moved, private_copy
+from pacgibbs.intake.copying import evaluated_copy, moved, private_copy
 from pacgibbs.intake.digest import CustomMeasure
 from pacgibbs.intake.module import ModuleModel
 from pacgibbs.intake.problem import Problem, scored_rows, split_for, split_order, training_context
@@ -225,5 +225,6 @@ class SweepCertificate(SweepRun):
         return self.values(problem, problem.task.test, self.network(problem, arrays))
 
     def network(self, problem: Problem, arrays: Arrays) -> nn.Module:
-        found = Certificate.from_json(arrays["certificate"].tobytes(), problem.fresh.module)
-        return problem.remind(found.model)
+        # Only the weights are wanted. The sweep's own signature has tested today's model.
+        stored = Certificate.from_json(arrays["certificate"].tobytes())
+        return problem.remind(stored._loaded(evaluated_copy(problem.fresh.module)))
