@@ -1,7 +1,7 @@
 # `make help` lists the targets, and docs/running.md explains the variables.
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup figures first-paper authors-learner gpu-plan reproduce redraw publish status data lab html test test-slow test-oldest gpu-check bench bench-calls bench-campaign lint clean
+.PHONY: help setup figures first-paper authors-learner gpu-plan reproduce recompute lock redraw publish status data lab html test test-slow test-oldest gpu-check bench bench-calls bench-campaign lint clean
 
 # Plain assignments: the command line overrides them, but a stray variable in the shell does not.
 PROFILE =
@@ -48,6 +48,8 @@ tool = @$(RUN) -m tools.figures $(1) "profile=$(or $(PROFILE),$(2))" "protocol=$
 	"device=$(DEVICE)" "jobs=$(JOBS)" "budget=$(BUDGET)" "seeds=$(SEEDS)" "records=$(RECORDS)" \
 	"scheduler=$(SCHEDULER)" "delta=$(DELTA)" "alpha_indices=$(ALPHA_INDICES)" "epochs=$(EPOCHS)" \
 	"repeats=$(REPEATS)" "measures=$(MEASURES)" "datasets=$(DATASETS)"
+LOCK = $(RUN) -m uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
+BESIDE = --constraint locks/pinned.txt
 # A measure of your own goes beside the committed ones, and so has their scale.
 USUAL = $(if $(MEASURES),paper,quick)
 
@@ -73,8 +75,11 @@ first-paper: setup ## Compute and draw Figures 1 to 11 alone, with the whole zoo
 authors-learner: setup ## Compute the six runs of the second paper's own learner, and draw them
 	$(call tool,authors_learner,paper)
 
-reproduce: setup ## Recompute a random sample of the committed runs, within BUDGET, and compare
+reproduce: setup ## Draw every figure again, recompute a sample of the runs within BUDGET, and compare
 	@$(RUN) -m tools.reproduce "budget=$(BUDGET)" "seed=$(SEED)" "jobs=$(JOBS)" "device=$(DEVICE)"
+
+recompute: setup ## Replace the published chains that do not repeat exactly, within BUDGET
+	@$(RUN) -m tools.recompute "budget=$(BUDGET)" "jobs=$(JOBS)"
 
 redraw: setup ## Draw paper_figures from the published records; needs no data
 	$(call tool,redraw,paper)
@@ -137,6 +142,12 @@ lint: setup ## Run ruff and mypy
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+lock: setup ## Resolve every package again, and write locks/
+	$(RUN) -m pip install --quiet uv
+	$(LOCK) --upgrade --extra pinned --output-file locks/pinned.txt
+	$(LOCK) --upgrade --extra fine-tuning $(BESIDE) --output-file locks/fine-tuning.txt
+	$(LOCK) --upgrade --extra bench $(BESIDE) --output-file locks/bench.txt
 
 clean: ## Remove build/ and the quick figures with their records
 	rm -rf build paper_figures/quick paper_figures/smoke paper_figures/varied

@@ -5,9 +5,11 @@ import graphlib
 import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from pacgibbs import gibbs_bound, sampler
 from pacgibbs.engine.chains import Row, run_epoch
@@ -134,3 +136,17 @@ def test_sgld_recovers_a_correlated_gaussian():
     ends = sampler.sgld(nu, torch.zeros(10_000, 2), range(500), **settings)
     assert torch.allclose(ends.mean(0), mean, atol=0.015)
     assert torch.allclose(ends.T.cov(), (5 * precision).inverse(), atol=0.006)
+
+
+def test_the_locks_pin_every_package_as_pyproject_asks_and_name_no_address():
+    locks = {path.stem: path.read_text().splitlines() for path in ROOT.glob("locks/*.txt")}
+    assert all(
+        re.fullmatch(r"[\w.-]+==[\w.]+( ; [^/]+)?", line) for own in locks.values() for line in own
+    )
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for name, lines in locks.items():
+        locked = {each.name: str(each.specifier)[2:] for each in map(Requirement, lines)}
+        for wanted in map(
+            Requirement, project["dependencies"] + project["optional-dependencies"][name]
+        ):
+            assert locked[wanted.name] in wanted.specifier, "run `make lock`"

@@ -1,20 +1,25 @@
 """`make reproduce`, on a small store with faults planted in the library."""
 
+import random
+import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from matplotlib.image import imread, imsave
 
 from pacgibbs import measures, sampler
 from pacgibbs.campaign import Store
 from pacgibbs.campaign.store import Record
 from pacgibbs.data import Data
+from pacgibbs.engine import exactness
 from pacgibbs.experiments import grids
 from pacgibbs.experiments.profiles import SMOKE
 from pacgibbs.experiments.study import Study
 from pacgibbs.protocols import Schedule
 from tests.conftest import compute_here
-from tools import comparing, figures, reproduce
-from tools.notebooks import all_notebooks
+from tools import comparing, drawings, recompute, reproduce
+from tools.notebooks import ROOT, all_notebooks
 
 SCALE = replace(SMOKE, data=(Data("mnist", "sample", 640),), seeds=range(5), epochs=4)
 RUNS = grids.chains(SCALE, "released", (3, 4), measure="par_norm", beta=0.1)
@@ -24,25 +29,36 @@ RUNS += grids.chains(SCALE, "released", (12,), measure="par_norm", beta=0.98)  #
 
 @pytest.fixture(scope="module")
 def committed(tmp_path_factory):
-    compute_here(RUNS, store := Store(tmp_path_factory.mktemp("committed")))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pacgibbs.engine.exactness.is_exact", lambda backend: True)
+        compute_here(RUNS, store := Store(tmp_path_factory.mktemp("committed")))
     return store
 
 
-def report_of(committed, folder):
-    study = Study("smoke", budget="10m", jobs=1, device="cpu")
-    passed = reproduce.reproduce({"Figure 3": RUNS, "Figure 1": []}, committed, study, 0, folder)
-    return passed, (folder / "README.md").read_text("utf-8")
+def verdicts_of(committed, budget="10m"):
+    study = Study("smoke", budget=budget, jobs=1, device="cpu")
+    return reproduce.recomputed({"Figure 3": RUNS, "Figure 1": []}, committed, study, 0)
 
 
-def test_the_same_code_gives_identical_runs(committed, tmp_path, workers_here):
-    passed, report = report_of(committed, tmp_path)
-    assert passed and "| Figure 3 | identical (" in report
-    assert "| Figure 1 | not tried" in report and (tmp_path / "reproduce.png").exists()
+@pytest.fixture
+def exactly(monkeypatch, workers_here):
+    """One machine repeats itself, whichever it is."""
+    monkeypatch.setattr("pacgibbs.engine.exactness.is_exact", lambda backend: True)
 
 
-def twice_the_noise(monkeypatch):
+def test_the_same_code_gives_identical_runs(committed, tmp_path, exactly):
+    verdicts, repeats = verdicts_of(committed)
+    reproduce.report({"Figure 3": "the same"}, verdicts, repeats, "make reproduce", tmp_path)
+    report = (tmp_path / "README.md").read_text("utf-8")
+    assert not reproduce.has_failed(verdicts) and "| Figure 3 | the same | identical (" in report
+    assert "mnist dist_l2 alpha_index 4 beta 0.1" in report
+    assert "| none: its notebook" in report and (tmp_path / "reproduce.png").exists()
+    assert reproduce.has_failed(verdicts_of(committed, budget="0s")[0])
+
+
+def a_little_more_noise(monkeypatch):
     step = sampler.langevin_step
-    monkeypatch.setattr(sampler, "langevin_step", lambda *given: step(*given[:4], 2 * given[4]))
+    monkeypatch.setattr(sampler, "langevin_step", lambda *given: step(*given[:4], 1.02 * given[4]))
 
 
 def a_wrong_schedule(monkeypatch):
@@ -53,35 +69,101 @@ def a_wrong_measure(monkeypatch):
     monkeypatch.setattr(measures, "vector_norm", lambda x, dim: x.abs().sum(dim))
 
 
-def test_another_step_size_is_a_fault_only_in_most_points(committed):
-    def moved(run):
-        return comparing.Repeat(run, *[committed.read(run)] * 2, set(), 5, has_another_step=True)
-
-    points = list({comparing.point_of(run): moved(run) for run in RUNS}.values())
-    assert not comparing.faults_of(points[:2]) and "step size" in comparing.faults_of(points)[0]
-
-
-@pytest.mark.parametrize("plant", [twice_the_noise, a_wrong_schedule, a_wrong_measure])
-def test_a_planted_fault_is_found(committed, tmp_path, monkeypatch, workers_here, plant):
+@pytest.mark.parametrize("plant", [a_little_more_noise, a_wrong_schedule, a_wrong_measure])
+def test_a_planted_fault_is_found(committed, monkeypatch, exactly, plant):
     plant(monkeypatch)
-    passed, report = report_of(committed, tmp_path)
-    assert not passed and "| Figure 3 | differs" in report
+    assert verdicts_of(committed)[0]["Figure 3"].startswith("differs")
 
 
-def test_one_stray_seed_is_no_fault_and_five_are(committed):
-    def strayed(run):
-        old = committed.read(run)
-        new = Record(old.measurements | {"nu": 99.0}, old.provenance)
-        return comparing.Repeat(run, old, new, {"nu is higher"}, comparing.CONFIRMING)
+def test_only_the_platform_decides_whether_the_last_bit_counts(committed):
+    old = committed.read(RUNS[0])
+    nudged = old.measurements | {"test_loss": np.nextafter(old.measurements["test_loss"], 2)}
+    for exact, expected in ((True, "differs"), (False, "0 identical and 1 pooled")):
+        repeat = comparing.Repeat(
+            RUNS[0], old, Record(nudged, old.provenance | {"exact": exact}), []
+        )
+        assert comparing.verdict_of(RUNS, [repeat], "").startswith(expected)
 
-    point = [run for run in RUNS if comparing.point_of(run) == comparing.point_of(RUNS[0])]
-    found = [comparing.verdict_of(RUNS, list(map(strayed, point[:k])), "") for k in (1, 5)]
-    assert found[0].startswith("within the seeds' spread") and found[1].startswith("differs")
+
+@pytest.mark.parametrize("suffix", ["csv", "tex", "png", "pdf", "md"])
+def test_an_edited_file_of_a_figure_is_found(tmp_path, suffix):
+    committed = ROOT / "paper_figures"
+    for path in (*committed.glob("figure_04*"), committed / "README.md"):
+        shutil.copy(path, tmp_path)
+    assert drawings.verdict_of(4, tmp_path, committed, True) == "the same"
+    path = tmp_path / ("README.md" if suffix == "md" else f"figure_04_described.{suffix}")
+    if suffix == "png":
+        pixels = imread(path)
+        pixels[0, 0, :3] = 0
+        imsave(path, pixels)
+    else:
+        path.write_bytes(path.read_bytes().replace(b"0", b"1"))
+    assert drawings.verdict_of(4, tmp_path, committed, True).startswith("differs")
+    assert drawings.verdict_of(4, tmp_path, committed, False).startswith("differs") == (
+        suffix != "pdf"
+    )
+
+
+def test_recomputed_chains_replace_whole_groups_only(committed, tmp_path):
+    published, new = Store(tmp_path / "published"), Store(tmp_path / "new")
+    records = {run: committed.read(run) for run in RUNS}
+    early = {"processor": "early, AVX2"}
+    published.replace({run: Record({"nu": 0}, early) for run in RUNS})
+    first, *others = groups = recompute.inexact_groups(RUNS, published)
+    for run in (run for group in (first, others[0][1:]) for run in group):
+        new.write(run, records[run])
+    assert recompute.replace_whole(groups, new, published) == len(first)
+    assert recompute.inexact_groups(RUNS, published) == others
+    assert published.read(first[0]) == records[first[0]]
+
+
+@pytest.fixture(scope="module")
+def published_points():
+    by_figure = reproduce.runs_by_figure(all_notebooks())
+    usable = {f: [r for r in runs if not comparing.needs_a_zoo(r)] for f, runs in by_figure.items()}
+    return {figure: comparing.points_of(runs, Study().store) for figure, runs in usable.items()}
 
 
 @pytest.mark.slow
-def test_by_the_committed_seeds_a_false_alarm_is_rare():
-    runs = figures.every_run(Study(), all_notebooks())
-    points = comparing.points_of((r for r in runs if not comparing.needs_a_zoo(r)), Study().store)
-    # Ten minutes on two cores hold up to 16 chains.
-    assert len(points) > 1000 and 16 * comparing.false_alarm_rate(points.values()) < 0.01
+def test_the_pooled_test_seldom_cries_wolf_and_sees_a_tenth(published_points):
+    """Another seed stands for a run that has drifted, which errs on the side of more noise."""
+    every = {point: own for each in published_points.values() for point, own in each.items()}
+    chance, alarms, catches = random.Random(0), [], []
+
+    def repeat(run, factor):
+        own = every[comparing.point_of(run)]
+        old, new, *others = chance.sample([*own.values()], len(own))
+        shifted = {n: v * factor for n, v in new.measurements.items() if n == "test_error"}
+        return comparing.Repeat(run, old, Record(new.measurements | shifted, {}), others)
+
+    for _ in range(20):
+        chosen = reproduce.sampled(published_points, 720, 200, chance)  # ten minutes on two cores
+        chosen = [run for run in chosen if len(every[comparing.point_of(run)]) > 2]
+        for factor, found, count in ((1, alarms, 50), (1.1, catches, 5)):
+            for _ in range(count):
+                differences = [repeat(run, factor).differences() for run in chosen]
+                found.append(bool(comparing.shifts_in(differences)))
+    print("false alarms", np.mean(alarms), "caught", np.mean(catches))
+    assert np.mean(alarms) < 0.01 and np.mean(catches) > 0.8
+
+
+@pytest.mark.slow
+def test_two_published_chains_repeat_to_the_last_bit(tmp_path):
+    """A change that alters a chain's arithmetic fails here."""
+    if why := exactness.obstacle():
+        pytest.skip(f"this machine is no exact platform, since {why}")
+    if "fashion-mnist" in reproduce.lacking_data():
+        pytest.skip(
+            "the full Fashion-MNIST is not at hand. Debian has it as dataset-fashion-mnist."
+        )
+    store, chains = Study().store, reproduce.runs_by_figure(all_notebooks())["Figure 6"]
+    exact = [
+        run
+        for run in chains
+        if run.data.name == "fashion-mnist" and store.read(run).provenance.get("exact")
+    ]
+    runs = [next(run for run in exact if run.measure == name) for name in ("dist_fro", "path_norm")]
+    compute_here(runs, new := Store(tmp_path))
+    assert [new.read(run).measurements for run in runs] == [
+        store.read(run).measurements for run in runs
+    ]

@@ -1,15 +1,18 @@
 import itertools
 import json
+import shutil
+import subprocess
 import zipfile
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 
-from pacgibbs.campaign.store import DamagedRecordWarning, Record
+from pacgibbs.campaign.store import DamagedRecordWarning, Record, Store
 from pacgibbs.data import Data
 from pacgibbs.experiments.runs import ZOO_SHARES, ChainRun, zoo
 from pacgibbs.support.files import NewerFormatError, read_arrays, write_arrays
+from tools.notebooks import ROOT
 
 RUN = ChainRun(data=Data("mnist", "full"), seed=0, epochs=10, alpha=60000)
 RECORD = Record({"diverged": False, "test_error": 0.25}, {"seconds": 1})
@@ -163,3 +166,70 @@ def test_publishing_only_adds_finished_runs(store):
     store.write(other, RECORD)
     assert store.published() == {RUN.key}
     assert store.publish([other]) == 1 and store.published() == {RUN.key, other.key}
+
+
+def test_two_branches_that_publish_merge_whole_and_no_other_run_reaches_git(tmp_path):
+    def git(*arguments):
+        identity = "-c", "user.name=test", "-c", "user.email=test@localhost"
+        command = ["git", *identity, "-c", "commit.gpgsign=false", *arguments]
+        return subprocess.run(
+            command, cwd=tmp_path, check=True, capture_output=True, text=True
+        ).stdout
+
+    def publish(*seeds):
+        for seed in (*seeds, 99):
+            store.write(replace(RUN, seed=seed), RECORD)
+        store.publish(replace(RUN, seed=seed) for seed in seeds)
+        git("add", ".")
+        git("commit", "-m", "Runs")
+
+    store = Store(tmp_path / "paper_figures" / "records")
+    for name in (".gitattributes", ".gitignore"):
+        shutil.copy(ROOT / name, tmp_path)
+    git("init", "-b", "main")
+    publish(0)
+    git("switch", "-c", "other")
+    publish(1, 2, 5)
+    git("switch", "main")
+    publish(3, 4, 5)
+    git("merge", "other")
+    assert all(store.read(replace(RUN, seed=seed)) == RECORD for seed in range(6))
+    assert len(store.published()) == 6 and not store.damaged()
+    assert git("ls-files", "paper_figures").split() == ["paper_figures/records/chain.jsonl"]
+
+
+@pytest.mark.parametrize("step", ["os.fsync", "pathlib.Path.replace", "pathlib.Path.unlink"])
+def test_publishing_that_is_stopped_at_any_step_loses_nothing(store, monkeypatch, step):
+    runs = [replace(RUN, seed=seed) for seed in range(3)]
+    for run in runs:
+        store.write(run, RECORD)
+    store.publish(runs[:1])
+
+    def stopped(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(step, stopped)
+        store.publish(runs)
+    assert all(store.read(run) == RECORD for run in runs)
+    store.publish(runs)
+    assert len(store.published()) == 3 and not any(store.path(run).exists() for run in runs)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(b'"key": "', b'"key": "0'), (b'"seed": 0', b'"seed": 7'), (b'{"key"', b"<<<")]
+)
+def test_a_damaged_line_of_a_pack_is_found(store, old, new):
+    store.replace({RUN: RECORD, replace(RUN, seed=1): RECORD})
+    path = store.pack_path(RUN.kind)
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    assert len(store.damaged()) == 1
+
+
+def test_the_store_of_an_earlier_release_is_read_and_packed(store):
+    published, own = RUN, replace(RUN, seed=1)
+    for run in (published, own):
+        store.write(run, RECORD)
+    (store.folder / "manifest.txt").write_text(f"# pacgibbs manifest, format 1\n{published.key}\n")
+    assert store.published() == {published.key} and store.read(own) == RECORD
+    assert store.publish([published]) == 0 and store.read(published) == RECORD

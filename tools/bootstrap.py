@@ -1,4 +1,4 @@
-"""Creates or updates .venv with one of pyproject.toml's extras. Uses the standard library only."""
+"""Creates or updates .venv from the files in locks/. Uses the standard library only."""
 
 import fcntl
 import hashlib
@@ -18,19 +18,39 @@ def main(extra: str) -> None:
         sys.exit("The pinned torch has no wheel for this Python. Try `make PYTHON=python3.13`.")
     if (sys.platform, platform.machine()) == ("darwin", "x86_64"):
         sys.exit("torch has no wheels for Intel Macs. Use conda with environment.yml, or Colab.")
-    # The path is part of the stamp because a moved environment no longer works.
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
-    stamp = VENV / f"installed-{extra}"
     with (ROOT / ".venv.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # a second make waits here for the first
-        if stamp.exists() and stamp.read_text() == wanted:
-            return
-        print("Setting up .venv. The first time, torch takes a few minutes.", flush=True)
-        install = ["-m", "pip", "install", "--quiet", "--editable", f"{ROOT}[pinned,{extra}]"]
-        for command in ([sys.executable, "-m", "venv", VENV], [VENV / "bin/python", *install]):
-            if subprocess.run(command).returncode:
-                sys.exit("Setting up .venv failed: see above. Running make again retries.")
-        stamp.write_text(wanted)
+        for name in dict.fromkeys(("pinned", extra)):
+            # The path is part of the stamp because a moved environment no longer works.
+            sources = ROOT / "pyproject.toml", ROOT / "locks" / f"{name}.txt"
+            wanted = hashlib.sha256(
+                b"".join(map(Path.read_bytes, sources)) + bytes(ROOT)
+            ).hexdigest()
+            stamp = VENV / f"installed-{name}"
+            if not (stamp.exists() and stamp.read_text() == wanted):
+                print(f"Installing locks/{name}.txt into .venv.", flush=True)
+                install(sources[1].read_text().splitlines(), is_first=name == "pinned")
+                stamp.write_text(wanted)
+
+
+def install(packages: list[str], is_first: bool) -> None:
+    """A lock needs no resolving, so two pips share the work. Python compiles what it imports."""
+    if is_first:
+        run([sys.executable, "-m", "venv", VENV])
+    pip = [VENV / "bin/python", "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    for_gpus = [each for each in packages if each.startswith(("nvidia", "cuda", "triton"))]
+    others = [each for each in packages if each not in for_gpus]
+    run(*([*pip, *share] for share in (for_gpus, others) if share))
+    if is_first:
+        run([*pip, "--no-build-isolation", "--editable", ROOT])
+
+
+def run(*commands: list[str | Path]) -> None:
+    """Side by side."""
+    started = [subprocess.Popen(command) for command in commands]
+    failures = [each.wait() for each in started]
+    if any(failures):
+        sys.exit("Setting up .venv failed: see above. Running make again retries.")
 
 
 if __name__ == "__main__":

@@ -1,32 +1,27 @@
 """Holding recomputed runs to the committed ones.
 
-Rounding differs between processors, and a chain then drifts to where another seed might have ended.
-So a run is judged against the range of its point's seeds. One run may leave that range by luck, but
-a fault moves every seed the same way. A point differs only if all its seeds do so.
-
-The search for a step size can also fall the other way, and the chain is then not comparable.
-That is a fault only if it happens in most of the runs.
+If both records come from an exact platform, every measurement must agree to the last bit.
+Otherwise rounding sends a chain another way, as likely up as down, while a fault moves the runs
+alike. So their differences are pooled, in one signed-rank test for each plotted quantity.
 """
 
 import json
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import numpy as np
 
+from pacgibbs.bounds import gibbs_budget, gibbs_complexity, kl_inverse
 from pacgibbs.campaign import Run, Store
 from pacgibbs.campaign.store import Record
 from tools.notebooks import Notebook
 
-CONFIRMING = 5
-_WIDTHS, _SHARE = 2, 0.1  # a range is widened by this many of its widths, and this share of a value
-_FLOORS = {"error": 0.02, "bound": 0.01}  # and by these, for a quantity whose name has the word
-_LEAST = 1e-3
+FALSE_ALARMS = 0.009  # over all the quantities
+QUANTITIES = "test error", "training error", "bound", "ν", "ν on the prior's sample"
+FEWEST = 11  # differences. With fewer, even those of one sign could be chance.
 _MOST_SEEDS = 20  # of a zoo's many trainings
-_OF_A_CHAIN = "nu", "sample_error", "distance_moved", "dist_fro", "dist_l2", "par_norm"
+_AXES = "dataset", "measure", "alpha_index", "beta", "prior_ratio"
 Values = dict[str, float]
 
 # Which of its notebook's runs a figure shows, where that is not all of them.
@@ -55,9 +50,12 @@ def by_figure(
     found = {}
     for notebook in notebooks:
         for figure in notebook.figures:
-            label = f"Figure {figure}" if isinstance(figure, int) else figure
-            found[label] = list(filter(_SHOWN.get(figure), grids[notebook.path.name]))
+            found[label_of(figure)] = list(filter(_SHOWN.get(figure), grids[notebook.path.name]))
     return found
+
+
+def label_of(figure: int | str) -> str:
+    return f"Figure {figure}" if isinstance(figure, int) else figure
 
 
 def point_of(run: Run) -> str:
@@ -81,80 +79,28 @@ def points_of(runs: Iterable[Run], store: Store) -> dict[str, dict[Run, Record]]
     return {point: own for point, own in points.items() if own}
 
 
-def values_of(run: Run, record: Record) -> Values:
-    """The few numbers by which a run is judged."""
+def values_of(run: Any, record: Record) -> Values:
+    """What a run gives to a figure. A bound with a learned prior is made of the two ν."""
     found = record.measurements
     if found.get("diverged") or "refusal" in found:
         return {}
     if run.kind == "zoo":
-        return {
-            f"last {side}_error": found[f"{side}_errors"][-1] for side in ("train", "validation")
-        }
+        sides = {"training error": "train_errors", "test error": "validation_errors"}
+        return {quantity: found[name][-1] for quantity, name in sides.items()}
     if run.kind == "convex":
         return {"bound": found["bounds"][-1]}
     if run.kind == "meta":
-        return {"true error": float(np.mean(found["refined"]["true_risk"]))}
+        return {"test error": float(np.mean(found["refined"]["true_risk"]))}
     if run.kind == "exact_gibbs":
         return {"bound": float(np.mean(found["chosen_on_other_tasks"]["catoni"]))}
-    names = _OF_A_CHAIN if run.kind == "chain" else ("bound", "sample_error", "test_error")
-    return {name: found[name] for name in names if name in found}
-
-
-def departures(new: Values, committed: Sequence[Values]) -> set[str]:
-    """Each quantity that lies outside its seeds' widened range, with the direction."""
-    found = set()
-    for name, value in new.items():
-        if not (known := [each[name] for each in committed if name in each]):
-            continue
-        low, high = min(known), max(known)
-        floor = next((each for word, each in _FLOORS.items() if word in name), _LEAST)
-        slack = _WIDTHS * (high - low) + _SHARE * abs(high) + floor
-        if value > high + slack:
-            found.add(f"{name} is higher")
-        elif value < low - slack:
-            found.add(f"{name} is lower")
-    if not new and all(committed):
-        found.add("it diverges or is refused")
-    return found
-
-
-def do_agree(seeds: Sequence[Values]) -> bool:
-    """Whether these lie close enough together for a fault to show."""
-    if not all(seeds):
-        return False
-    columns = np.array([list(each.values()) for each in seeds])
-    return bool((np.ptp(columns, axis=0) <= 0.15 * np.abs(columns).max(0) + 0.01).all())
-
-
-def departures_among(run: Run, new: Record, committed: Iterable[Record]) -> set[str]:
-    committed = list(committed)
-    if has_another_step(new, committed):
-        return set()
-    return departures(values_of(run, new), [values_of(run, each) for each in committed])
-
-
-def has_another_step(new: Record, committed: Iterable[Record]) -> bool:
-    steps = [each.measurements.get("step_size") for each in committed]
-    return new.measurements.get("step_size") not in steps
-
-
-def false_alarm_rate(points: Iterable[Mapping[Run, Record]]) -> float:
-    """The chance that a point whose five seeds agree confirms a fault by luck, by a bootstrap.
-
-    Both the committed and the new runs are drawn from the point's seeds. That errs on the high
-    side: draws with repeats span a narrower range, and a real repeat differs only by rounding.
-    """
-    draws = Counter(frozenset(each) for each in product(range(CONFIRMING), repeat=CONFIRMING))
-    alarms, weights = [], []
-    for point in (each for each in points if len(each) == CONFIRMING):
-        run, records = next(iter(point)), list(point.values())
-        for drawn, weight in draws.items():
-            committed = [records[i] for i in drawn]
-            if do_agree([values_of(run, each) for each in committed]):
-                found = Counter(d for new in records for d in departures_among(run, new, committed))
-                alarms.append((max(found.values(), default=0) / CONFIRMING) ** CONFIRMING)
-                weights.append(weight)
-    return float(np.average(alarms, weights=weights)) if alarms else np.nan
+    names = "test_error", "sample_error", "bound", "nu", "prior_nu"
+    pairs = zip(QUANTITIES, names, strict=True)
+    values = {quantity: found[name] for quantity, name in pairs if found.get(name) is not None}
+    if run.kind == "chain" and run.role == "posterior" and not run.prior_ratio:
+        complexity = gibbs_complexity(run.alpha, found["nu"], found["uniform_nu"])
+        budget = max(float(gibbs_budget(complexity, run.m, 0.05)), 0)
+        values["bound"] = float(kl_inverse(found["sample_error"], budget))
+    return values
 
 
 @dataclass(frozen=True)
@@ -164,13 +110,41 @@ class Repeat:
     run: Run
     old: Record
     new: Record
-    departures: set[str]
-    needed: int  # how many of its point's seeds must depart alike
-    has_another_step: bool = False
+    others: Sequence[Record]  # the committed records of its point's other seeds
+
+    @property
+    def must_be_identical(self) -> bool:
+        return all(each.provenance.get("exact") for each in (self.old, self.new))
 
     @property
     def is_identical(self) -> bool:
         return self.old.measurements == self.new.measurements
+
+    @property
+    def fault(self) -> str:
+        """What shows in one run alone."""
+        old, new, where = (
+            self.old.measurements,
+            self.new.measurements,
+            f"{self.run.kind} {self.run.key}",
+        )
+        if self.must_be_identical and not self.is_identical:
+            name = min(name for name in old | new if old.get(name) != new.get(name))
+            return f"{name} is {new.get(name)}, and was {old.get(name)}, in {where}"
+        drawn = old.get("uniform_nu"), new.get("uniform_nu")  # this rests on no chain
+        if all(drawn) and not self.run.needs and not np.isclose(*drawn, 1e-3, 1e-5):
+            return f"ν at the prior's draw has changed in {where}"
+        return ""
+
+    def differences(self) -> Values:
+        """New less old, over the other seeds' deviation, so that a steady point counts more."""
+        old, new = (values_of(self.run, each) for each in (self.old, self.new))
+        others, found = [values_of(self.run, each) for each in self.others], {}
+        for name in old.keys() & new.keys():
+            known = [each[name] for each in others if name in each] or [0]
+            floor = 0.01 * (abs(old[name]) + abs(new[name])) + 1e-9
+            found[name] = (new[name] - old[name]) / (np.std(known) + floor)
+        return found
 
 
 def repeats_of(runs: Sequence[Run], new: Store, committed: Store) -> list[Repeat]:
@@ -180,51 +154,65 @@ def repeats_of(runs: Sequence[Run], new: Store, committed: Store) -> list[Repeat
     found = []
     for run, record in again:
         if old := committed.read(run):
-            own = points[point_of(run)] | {run: old}
-            departed = departures_among(run, record, own.values())
-            needed, other_step = min(CONFIRMING, len(own)), has_another_step(record, own.values())
-            found.append(Repeat(run, old, record, departed, needed, other_step))
+            others = [each for other, each in points[point_of(run)].items() if other != run]
+            found.append(Repeat(run, old, record, others))
     return found
 
 
-def faults_of(repeats: Sequence[Repeat]) -> list[str]:
-    """What is confirmed. ν at the prior's draw rests on no chain, so there one run is enough."""
-    counts = Counter((point_of(r.run), each) for r in repeats for each in r.departures)
-    faults = []
-    for repeat in repeats:
-        run, point = repeat.run, point_of(repeat.run)
-        found = [each for each in repeat.departures if counts[point, each] >= repeat.needed]
-        old, new = (each.measurements.get("uniform_nu") for each in (repeat.old, repeat.new))
-        if old and new and not run.needs and not np.isclose(new, old, 1e-3, 1e-5):
-            found.append("ν at the prior's draw has changed")
-        faults += [f"{each} in {run.kind} {run.key}" for each in sorted(found)]
-    searched = {point_of(r.run): r for r in repeats if "step_size" in r.old.measurements}.values()
-    if (moved := sum(each.has_another_step for each in searched)) > max(2, len(searched) / 2):
-        faults.append(f"{moved} of {len(searched)} points found another step size")
-    return faults
+def shifts_in(differences: Sequence[Values]) -> list[str]:
+    """The quantities that have moved one way, by more than chance explains."""
+    from scipy.stats import wilcoxon
+
+    found = []
+    for name in QUANTITIES:
+        moved = [each[name] for each in differences if each.get(name)]
+        if len(moved) >= FEWEST and wilcoxon(moved).pvalue < FALSE_ALARMS / len(QUANTITIES):
+            way = "higher" if np.median(moved) > 0 else "lower"
+            found.append(f"the {name} is {way} over {len(moved)} runs")
+    return found
+
+
+def pooled_verdict(repeats: Iterable[Repeat]) -> str:
+    drifted = [each for each in repeats if not each.must_be_identical and not each.is_identical]
+    if shifts := shifts_in([each.differences() for each in drifted]):
+        return f"differs: {'; '.join(shifts)}"
+    if len(drifted) < FEWEST:
+        return f"not tested: {len(drifted)} runs drifted, and the test needs {FEWEST}"
+    return f"no shift over the {len(drifted)} runs that drifted"
+
+
+def bar_of(run: Run) -> str:
+    """Which bar or point of a figure it belongs to."""
+    labels = {name: value for name, value in run.labels.items() if value == value and value != ""}
+    parts = (
+        labels[n] if isinstance(labels[n], str) else f"{n} {labels[n]:g}"
+        for n in _AXES
+        if n in labels
+    )
+    return " ".join(parts) or run.kind
 
 
 def verdict_of(runs: Sequence[Run], repeats: Sequence[Repeat], why_not: str) -> str:
     if not runs:
-        return "not tried: its notebook computes it, and `make test` checks that"
+        return "none: its notebook computes it"
     if not repeats:
         return f"not tried: {why_not}"
     count = f"{len(repeats)} of {len(set(runs)):,} runs"
-    if faults := faults_of(repeats):
+    if any(map(needs_a_zoo, runs)) and not any(needs_a_zoo(each.run) for each in repeats):
+        count += ", and none of NEURAL's"
+    if faults := [each.fault for each in repeats if each.fault]:
         return f"differs ({count}): {faults[0]}"
-    if all(each.is_identical for each in repeats):
-        return f"identical ({count})"
-    if alone := sum(bool(each.departures or each.has_another_step) for each in repeats):
-        count += f"; {alone} outside it, unconfirmed"
-    return f"within the seeds' spread ({count})"
+    if drifted := sum(not each.is_identical for each in repeats):
+        return f"{len(repeats) - drifted} identical and {drifted} pooled ({count})"
+    return f"identical ({count})"
 
 
 def verdicts(figures: Mapping[str, Sequence[Run]], new: Store, committed: Store) -> dict[str, str]:
     why_not = "none of its runs here is among the committed ones"
-    return {
-        figure: verdict_of(runs, repeats_of(runs, new, committed), why_not)
-        for figure, runs in figures.items()
-    }
+    repeats = {figure: repeats_of(runs, new, committed) for figure, runs in figures.items()}
+    found = {figure: verdict_of(figures[figure], own, why_not) for figure, own in repeats.items()}
+    every = {each.run: each for own in repeats.values() for each in own}
+    return found | {"Pooled": pooled_verdict(every.values())}
 
 
 def needs_a_zoo(run: Run) -> bool:

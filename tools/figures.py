@@ -5,10 +5,12 @@ Usage: python -m tools.figures COMMAND [figure=N] [parameter=value ...]
 
 import gc
 import os
+import shutil
 import statistics
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,9 +19,10 @@ from typing import Any
 
 import loky
 
-from pacgibbs.campaign.planning import missing, with_needs
+from pacgibbs.campaign.planning import missing, planned_groups, rough_seconds, with_needs
 from pacgibbs.campaign.run import SECONDS_PER_COST, Run
 from pacgibbs.campaign.scheduling import Progress, RunsFailedError
+from pacgibbs.campaign.store import Record
 from pacgibbs.data import DATASETS, Data, load
 from pacgibbs.data.formats import DataError
 from pacgibbs.experiments import grids, own_measures, small_data_runs
@@ -32,8 +35,7 @@ from pacgibbs.support.validation import one_of
 from tools import comparing, worksheet
 from tools.notebooks import ROOT, Notebook, NotebookError, all_notebooks
 
-# Used until a store has records to calibrate against.
-SECONDS_PER_STEP = 0.0025
+_GPU_ROOM = 256  # runs at once
 
 Drawing = tuple[Study, Notebook]
 
@@ -198,14 +200,21 @@ def grids_of(study: Study, notebooks: Sequence[Notebook]) -> dict[str, list[Run]
     return found
 
 
+def core_paces(runs: Sequence[Run], records: Mapping[str, Record]) -> dict[str, float]:
+    """For each kind, the seconds that a unit of cost has taken on a CPU."""
+    paces = defaultdict(list)
+    for run in runs:
+        if (record := records.get(run.key)) and not record.is_from_gpu:
+            paces[run.kind].append(record.provenance["seconds"] / run.cost)
+    return {kind: statistics.median(own) for kind, own in paces.items()}
+
+
 def status(study: Study, notebooks: Sequence[Notebook]) -> None:
     by_figure = grids_of(study, notebooks)
     every = with_needs(run for runs in by_figure.values() for run in runs)
     store = study.store
     records = {run.key: record for run in every if (record := store.read(run))}
-    timed = [run for run in every if run.key in records]
-    paces = [records[run.key].provenance["seconds"] / run.cost for run in timed]
-    pace = statistics.median(paces or [SECONDS_PER_STEP])
+    paces = core_paces(every, records)
     # The work includes the finished runs whose lost weights are needed.
     rows = {
         label: (runs, missing((run for run in runs if run.key not in records), store))
@@ -218,13 +227,18 @@ def status(study: Study, notebooks: Sequence[Notebook]) -> None:
     print(f"{'':{width}}{'done':>8}{'left':>8}{'core-hours left':>18}")
     for label, (runs, work) in rows.items():
         done = sum(run.key in records for run in runs)
-        hours = pace * sum(run.cost for run in work) / 3600
+        hours = sum(paces.get(run.kind, SECONDS_PER_COST) * run.cost for run in work) / 3600
         if runs:
             print(f"{label:{width}}{done:8}{len(runs) - done:8}{hours:18.2f}")
-    print("Times are rough estimates" + (", from the pace of the finished runs." if timed else "."))
+    print("Times are rough estimates, from the runs of each kind that a core has finished.")
+    if study.device == "cuda" or (study.device == "auto" and shutil.which("nvidia-smi")):
+        wide = [run for run in all_work.values() if run.suits_gpu]
+        groups = planned_groups(wide, 1, {type(run): _GPU_ROOM for run in wide})
+        price = duration(rough_seconds(groups, 1, on_gpu=True))
+        print(f"{len(wide):,} of those runs suit a GPU, and would take about {price} of an H100.")
     if repeats := len(all_work.keys() & records.keys()):
         print(f"They include {repeats} finished runs to repeat, whose weights are not here.")
-    if (manifest := store.published()) is not None and (new := len(records.keys() - manifest)):
+    if (packed := store.published()) is not None and (new := len(records.keys() - packed)):
         print(f"{new} finished runs await `make publish`.")
 
 

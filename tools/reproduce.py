@@ -1,4 +1,4 @@
-"""make reproduce: recompute a random sample of the committed runs, and compare.
+"""make reproduce: draw every figure again, recompute a random sample of the runs, and compare.
 
 Usage: python -m tools.reproduce [budget=10m] [seed=N] [jobs=N] [device=cpu]
 """
@@ -6,7 +6,6 @@ Usage: python -m tools.reproduce [budget=10m] [seed=N] [jobs=N] [device=cpu]
 import random
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,20 +25,21 @@ from pacgibbs.data.formats import DataError
 from pacgibbs.engine.traits import NORMS
 from pacgibbs.experiments import plots
 from pacgibbs.experiments.parameters import require_declared
+from pacgibbs.experiments.runs import ZooRun
 from pacgibbs.experiments.study import Study
 from pacgibbs.support.files import write_atomically
-from tools import comparing, figures
-from tools.notebooks import ROOT, all_notebooks
+from tools import comparing, drawings, figures
+from tools.notebooks import ROOT, Notebook, NotebookError, all_notebooks
 
 Points = dict[str, dict[Run, Record]]
-_PLANNED = 0.6  # of the budget. The rest is for confirming, and for a slower machine.
+_PLANNED = 0.6  # of the budget. The rest is for a slower machine.
 _USUAL_BUDGET = "10m"
+_FRESH_TRAININGS = 300  # seconds of budget from which the shipped predictors are scored
 
 
 def price_of(run: Run, record: Record) -> float:
     """Seconds of one core. A GPU's record says little of that."""
-    on_gpu = "NVIDIA" in record.provenance["processor"]
-    own = SECONDS_PER_COST * run.cost if on_gpu else record.provenance["seconds"]
+    own = SECONDS_PER_COST * run.cost if record.is_from_gpu else record.provenance["seconds"]
     return 1 + own + SECONDS_PER_COST * sum(each.cost for each in run.needs)
 
 
@@ -51,8 +51,8 @@ def sampled(
     for figure, points in by_figure.items():
         own = [each for each in points.values() if price_of(*next(iter(each.items()))) <= longest]
         chance.shuffle(own)
-        agreeing = [each for each in own if comparing.do_agree(seeds_of(each))]
-        queues[figure] = agreeing or own
+        # An exact record shows the least fault, so those are taken first, from the end.
+        queues[figure] = sorted(own, key=lambda point: all(map(_is_exact, point.values())))
     spent, chosen = dict.fromkeys(queues, 0.0), {}
     # The first paper's own figures have most of the runs, and get three times the share.
     shares = {figure: 3 if figure.startswith("Figure") else 1 for figure in queues}
@@ -66,8 +66,8 @@ def sampled(
     return list(chosen)
 
 
-def seeds_of(point: Mapping[Run, Record]) -> list[comparing.Values]:
-    return [comparing.values_of(run, record) for run, record in point.items()]
+def _is_exact(record: Record) -> bool:
+    return bool(record.provenance.get("exact"))
 
 
 def lacking_data() -> set[str]:
@@ -114,12 +114,45 @@ def norms_that_differ(points: Points) -> list[str]:
     return sorted(found)
 
 
-def reproduce(
-    by_figure: Mapping[str, Sequence[Run]], committed: Store, study: Study, seed: int, output: Path
-) -> bool:
-    """Whether nothing differs. The report goes to `output`."""
-    limit = seconds(study.budget)
-    deadline, jobs = time.monotonic() + limit, study.jobs or loky.cpu_count()
+def fresh_trainings(study: Study, seed: int, lacking: set[str]) -> list[ZooRun]:
+    """One for each data set, which no predictor has met, on so few examples that it overfits."""
+    settings = {
+        "validation_ratio": 0.99,
+        "iterations": study.scale.zoo_iterations,
+        "held_out": True,
+    }
+    usable = [data for data in study.scale.data if data.name not in lacking]
+    return [ZooRun(data=data, number=1000 + seed, **settings) for data in usable]
+
+
+def neural_verdict(trainings: Sequence[ZooRun], new: Store) -> str:
+    """The shipped predictors must err no more than twice their worst on the held-out trainings."""
+    import torch
+
+    from pacgibbs import Neural
+    from pacgibbs.engine.neural import predictor_from
+
+    said, passed = [], True
+    for run in trainings:
+        if (arrays := new.read_weights(run)) and len(arrays["gaps"]):
+            shipped = Neural.pretrained(run.data.name)
+            guesses = predictor_from(shipped._arrays).predict(torch.from_numpy(arrays["weights"]))
+            error, limit = (
+                np.abs(guesses.numpy() - arrays["gaps"]).mean(),
+                2 * max(shipped._errors["neural"]),
+            )
+            passed &= error <= limit
+            said.append(f"{error:.4f} on {run.data.name}, for a limit of {limit:.4f}")
+    if not said:
+        return "not tried: it needs a full data set, and a budget of five minutes"
+    return f"{'passes' if passed else 'differs'}: it errs by {'; '.join(said)}"
+
+
+def recomputed(
+    by_figure: Mapping[str, Sequence[Run]], committed: Store, study: Study, seed: int
+) -> tuple[dict[str, str], list[comparing.Repeat]]:
+    """A verdict on each figure's runs, then those on all together; and the runs behind them."""
+    limit, jobs = seconds(study.budget), study.jobs or loky.cpu_count()
     lacking = lacking_data() if study.profile == "paper" else set()
     points = {figure: comparing.points_of(runs, committed) for figure, runs in by_figure.items()}
     every = {point: own for each in points.values() for point, own in each.items()}
@@ -127,29 +160,18 @@ def reproduce(
         figure: {k: own for k, own in each.items() if not obstacle_of(next(iter(own)), lacking)}
         for figure, each in points.items()
     }
+    has_room = study.profile == "paper" and limit >= _FRESH_TRAININGS
+    trainings = fresh_trainings(study, seed, lacking) if has_room else []
     chosen = sampled(possible, _PLANNED * limit * jobs, limit / 3, random.Random(seed))
-    print(
-        f"Seed {seed}: recomputing {len(chosen)} runs. SEED={seed} repeats this sample.", flush=True
-    )
+    print(f"Recomputing {len(chosen)} runs. SEED={seed} repeats this sample.", flush=True)
     siblings = [run for each in chosen for run in every[comparing.point_of(each)]]
-
     with tempfile.TemporaryDirectory() as folder:
         new, where = Store(Path(folder)), {"device": study.device, "jobs": study.jobs}
-        campaign.compute(chosen, new, seconds=deadline - time.monotonic(), **where)
-        outside = [
-            each for each in comparing.repeats_of(siblings, new, committed) if each.departures
-        ]
-        # A doubt is settled even if the time is up: the cheapest first, until one is confirmed.
-        for doubt in sorted(outside, key=lambda each: price_of(each.run, each.old)):
-            if comparing.faults_of(comparing.repeats_of(siblings, new, committed)):
-                break
-            others = [run for run in every[comparing.point_of(doubt.run)] if run != doubt.run]
-            for count in (2, comparing.CONFIRMING - 1):
-                campaign.compute(others[:count], new, **where)
-                tried = comparing.repeats_of([doubt.run, *others], new, committed)
-                if not set.intersection(*(each.departures for each in tried)):
-                    break
-        repeats = comparing.repeats_of(siblings, new, committed)
+        campaign.compute(trainings + chosen, new, seconds=limit, **where)
+        repeats, neural = (
+            comparing.repeats_of(siblings, new, committed),
+            neural_verdict(trainings, new),
+        )
 
     verdicts = {}
     for figure, runs in by_figure.items():
@@ -159,58 +181,85 @@ def reproduce(
             why_not = obstacle_of(next(iter(own[0])), lacking)
         tried = [each for each in repeats if each.run.key in keys]
         verdicts[figure] = comparing.verdict_of(runs, tried, why_not)
+        if tried:
+            verdicts[figure] += ". Tried: " + "; ".join(
+                sorted({comparing.bar_of(each.run) for each in tried})
+            )
     wrong = norms_that_differ(every)
     verdicts["The five norms"] = (
         f"differs: {', '.join(wrong)}" if wrong else "identical, to rounding"
     )
-    if faults := comparing.faults_of(repeats):  # some show only across the figures
-        verdicts["All together"] = f"differs: {faults[-1]}"
-    rate = comparing.false_alarm_rate(own for each in possible.values() for own in each.values())
-    chains = sum(len(every[comparing.point_of(run)]) >= comparing.CONFIRMING for run in chosen)
-    _report(verdicts, repeats, seed, study.budget, chains * rate, output)
-    return not any(each.startswith("differs") for each in verdicts.values())
+    verdicts["The shipped NEURAL"] = neural
+    verdicts["Pooled"] = (
+        comparing.pooled_verdict(repeats) if repeats else "fails: no run was recomputed"
+    )
+    return verdicts, repeats
 
 
-def _report(
+def redrawn(notebooks: Sequence[Notebook], study: Study) -> dict[str, str]:
+    """A verdict on each figure's files, or one on the records if they cannot be drawn from."""
+    from pacgibbs.engine.exactness import obstacle
+
+    if damaged := study.store.damaged():
+        return {"The records": f"fails: {len(damaged)} are damaged, such as {damaged[0]}"}
+    if why := obstacle():
+        print(f"This machine need not give the published bits, since {why}.")
+    with tempfile.TemporaryDirectory() as folder:
+        figures.redraw(replace(study, output=folder, budget=""), notebooks)
+        return {
+            comparing.label_of(figure): drawings.verdict_of(
+                figure, Path(folder), study.home, not why
+            )
+            for notebook in notebooks
+            for figure in notebook.figures
+        }
+
+
+def has_failed(*verdicts: Mapping[str, str]) -> bool:
+    return any(each.startswith(("differs", "fails")) for own in verdicts for each in own.values())
+
+
+def report(
+    drawn: Mapping[str, str],
     verdicts: Mapping[str, str],
     repeats: Sequence[comparing.Repeat],
-    seed: int,
-    budget: str,
-    false_alarms: float,
+    command: str,
     output: Path,
 ) -> None:
-    width = max(map(len, verdicts))
-    print("\n".join(f"{figure:{width}}  {verdict}" for figure, verdict in verdicts.items()))
+    rows = [(name, drawn.get(name, ""), verdicts.get(name, "")) for name in {**drawn, **verdicts}]
+    widths = [max(len(row[column]) for row in rows) for column in range(2)]
+    for name, files, runs in [("", "Drawing", "Runs"), *rows]:
+        print(f"{name:{widths[0]}}  {files:{widths[1]}}  {runs}")
     figure, axes = plots.panels(width=4.6, height=4)
-    for series, departs in enumerate((False, True)):
-        pairs = []
-        for each in repeats:
-            old, new = (comparing.values_of(each.run, record) for record in (each.old, each.new))
-            for name in old.keys() & new.keys():
-                if any(said.startswith(f"{name} is") for said in each.departures) == departs:
-                    pairs.append((old[name], new[name]))
-        label = "outside the seeds' spread" if departs else "within it"
-        axes.plot(*np.reshape(pairs, (-1, 2)).T, plots.MARKERS[series], alpha=0.6, label=label)
+    values = [[comparing.values_of(r.run, record) for record in (r.old, r.new)] for r in repeats]
+    for marker, name in zip(plots.MARKERS, comparing.QUANTITIES, strict=False):
+        pairs = [(old[name], new[name]) for old, new in values if name in old.keys() & new.keys()]
+        axes.plot(*np.reshape(pairs, (-1, 2)).T, marker, alpha=0.6, label=name)
     axes.set_xscale("symlog", linthresh=0.01)
     axes.set_yscale("symlog", linthresh=0.01)
     axes.plot(*[axes.get_xlim()] * 2, color="black", linewidth=0.6)
-    axes.set(xlabel="committed", ylabel="recomputed", title="Errors, bounds and norms")
+    axes.set(xlabel="committed", ylabel="recomputed")
     axes.legend()
     output.mkdir(parents=True, exist_ok=True)
     figure.savefig(output / "reproduce.png", dpi=150)
     plots.close(figure)
     processors = sorted({each.new.provenance["processor"] for each in repeats})
+    where = " and ".join(processors) or "no processor"
     lines = [
         "# Recomputed against committed\n",
-        f"`make reproduce SEED={seed} BUDGET={budget}` recomputed {len(repeats)} runs, on "
-        f"{' and '.join(processors) or 'no processor'}. By the committed seeds, the chance that "
-        f"rounding alone makes it differ is about {max(false_alarms, 1e-4):.2%}, or less.\n",
-        "| Figure | Verdict |\n|---|---|",
-        *(f"| {figure} | {verdict} |" for figure, verdict in verdicts.items()),
+        f"`{command}` recomputed {len(repeats)} runs, on {where}.\n",
+        "| Figure | Its drawing | Its runs |\n|---|---|---|",
+        *(f"| {' | '.join(row)} |" for row in rows),
         "\n![Each recomputed value against the committed one](reproduce.png)\n",
     ]
     write_atomically(output / "README.md", "\n".join(lines))
     print(f"The report is {output / 'README.md'}")
+
+
+def runs_by_figure(notebooks: Sequence[Notebook]) -> dict[str, list[Run]]:
+    usual = {each.path.name: figures.variants(Study(), each)[0][0] for each in notebooks}
+    grids = {each.path.name: figures.plan(usual[each.path.name], [each]) for each in notebooks}
+    return comparing.by_figure(notebooks, grids)
 
 
 def main(*arguments: str) -> None:
@@ -223,17 +272,15 @@ def main(*arguments: str) -> None:
         study, _ = figures.parse([f"{name}={value}" for name, value in given.items()])
         study = replace(study, budget=study.budget or _USUAL_BUDGET)
         notebooks = all_notebooks()
-        grids = {
-            each.path.name: figures.plan(figures.variants(Study(), each)[0][0], [each])
-            for each in notebooks
-        }
-        by_figure = comparing.by_figure(notebooks, grids)
-        passed = reproduce(by_figure, Study().store, study, int(seed), ROOT / "build" / "reproduce")
-    except (ValueError, OSError, RunsFailedError) as error:
+        drawn = redrawn(notebooks, study)
+        verdicts, repeats = recomputed(runs_by_figure(notebooks), study.store, study, int(seed))
+        command = f"make reproduce SEED={seed} BUDGET={study.budget}"
+        report(drawn, verdicts, repeats, command, ROOT / "build" / "reproduce")
+    except (ValueError, OSError, NotebookError, RunsFailedError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-    sys.exit(0 if passed else 1)
+    sys.exit(int(has_failed(drawn, verdicts)))
 
 
 if __name__ == "__main__":

@@ -45,7 +45,3 @@ def write(path: Path, new: Mapping[str, bytes]) -> None:
     for key in sorted(records):
         lines += [b'{"key": "%s", %s' % (key.encode(), each[1:]) for each in records[key]]
     write_atomically(path, b"\n".join([*lines, b""]))
-
-
-def unkeyed(path: Path) -> int:
-    return len(read(path).get(_UNKEYED, ()))

@@ -31,6 +31,11 @@ class Record:
     measurements: dict[str, Any]
     provenance: dict[str, Any]
 
+    @property
+    def is_from_gpu(self) -> bool:
+        """A CPU's name ends with its instructions, after a comma."""
+        return "," not in self.provenance["processor"]
+
 
 @dataclass(frozen=True)
 class Store:
@@ -126,6 +131,16 @@ class Store:
             return None
         return frozenset(self._listed() or ()).union(*map(packs.read, self.folder.glob("*.jsonl")))
 
+    def damaged(self) -> list[str]:
+        """The lines of the packs that are no whole record, whichever run they are for."""
+        found = []
+        for path in sorted(self.folder.glob("*.jsonl")):
+            for key, lines in packs.read(path).items():
+                found += [
+                    f"{key or 'a line'} in {path}" for each in lines if not _is_whole(each, key)
+                ]
+        return found
+
     def _listed(self) -> list[str] | None:
         """Up to release 0.4.0, published records stayed loose and a manifest listed them."""
         path = self.folder / "manifest.txt"
@@ -177,6 +192,13 @@ def _parsed(line: bytes, path: Path, run: Run) -> Record | None:
         _warn_damaged(path if path.stem == run.key else f"{run.key} in {path}", error)
         return None
     return Record(content["measurements"], content["provenance"])
+
+
+def _is_whole(line: bytes, key: str) -> bool:
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        content = json.loads(line)
+        return content.pop("checksum") == key_of(content) and key_of(content["run"]) == key
+    return False
 
 
 def _warn_damaged(path: Path | str, error: Exception) -> None:

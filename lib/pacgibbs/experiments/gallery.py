@@ -178,7 +178,7 @@ def _folder(study: Study, name: str, recorded: bool) -> Path:
     ]
     if not stores:
         return folder
-    drawn_at = re.findall(r"PROFILE=(\w+)", _sections(_gallery_path(folder)).get(name, ""))
+    drawn_at = re.findall(r"PROFILE=(\w+)", sections_of(_gallery_path(folder)).get(name, ""))
     full = study.profile in ("paper", "reduced")
     if not full and (drawn_at not in ([], [study.profile]) or folder.resolve() not in stores):
         return folder / study.profile
@@ -196,7 +196,7 @@ def _gallery_path(folder: Path) -> Path:
     )
 
 
-def _sections(path: Path) -> dict[str, str]:
+def sections_of(path: Path) -> dict[str, str]:
     pieces = re.split(r"\n<!-- ([\w.-]+) -->\n", path.read_text("utf-8") if path.exists() else "")
     return dict(zip(pieces[1::2], pieces[2::2], strict=True))
 
@@ -241,7 +241,7 @@ def _footnote(study: Study, runs: pd.DataFrame, values: pd.DataFrame) -> str:
 
 
 def _update_gallery(path: Path, name: str, section: str) -> None:
-    sections = _sections(path) | {name: section}
+    sections = sections_of(path) | {name: section}
 
     def place(name: str) -> tuple[list[str], str]:
         """The numbered figures in order, and then the others as their notebooks come."""
