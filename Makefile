@@ -96,6 +96,7 @@ data: setup ## Find or download the full data sets, and verify them
 lab: setup ## Open the notebooks in JupyterLab
 	@$(RUN) -m tools.trust
 	$(RUN) -m jupyterlab --ServerApp.root_dir=. --LabApp.app_settings_dir=tools/lab \
+		--ContentsManager.pre_save_hook=tools.saving.without_versions \
 		notebooks/00_start_here.ipynb
 
 html: setup ## Build the site, with the notebooks, docs and explorer, in build/html

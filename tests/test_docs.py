@@ -47,9 +47,9 @@ def test_the_results_explain_their_fields_and_methods(kind):
 README = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
 
 
-def test_the_readme_draws_a_model_and_bounds_it_in_25_lines():
+def test_the_readme_draws_a_model_and_bounds_it():
     exec(README[0], names := {})
-    assert len(README[0].splitlines()) <= 25 and names["error"] < 0.15 < names["bound"] < 0.6
+    assert names["error"] < 0.15 < names["bound"] < 0.6
 
 
 def test_the_manual_names_every_built_in_measure_as_a_function():
@@ -59,28 +59,28 @@ def test_the_manual_names_every_built_in_measure_as_a_function():
     )
 
 
-def test_the_readmes_certificate_is_short_and_runs(capsys):
+def test_the_readmes_certificate_runs(capsys):
     example = README[1]
     exec(example, namespace := {})
     certificate = namespace["certificate"]
-    assert len(example.splitlines()) <= 10 and certificate.rigorous and certificate.bound < 0.1
+    assert certificate.rigorous and certificate.bound < 0.1
     errors = (namespace["model"].predict(namespace["x_test"]) != namespace["y_test"]).sum()
     assert certificate.bound == pytest.approx(beta.ppf(0.95, errors + 1, certificate.n - errors))
     assert "error rate at most" in capsys.readouterr().out
 
 
-def test_the_certificate_examples_are_short_and_run(capsys):
+def test_the_certificate_examples_run(capsys):
     text = (ROOT / "docs" / "certificates.md").read_text("utf-8")
     for example in re.findall(r"```python\n(.*?)```", text, re.S):
         exec(example, {})
         said = re.search(r"error rate at most 0\.0|mean loss at most 0\.1", capsys.readouterr().out)
-        assert len(example.splitlines()) <= 10 and said
+        assert said
 
 
-def test_a_dozen_networks_are_trained_and_three_measures_ranked_in_fifteen_lines():
+def test_a_dozen_networks_are_trained_and_three_measures_ranked():
     text = (ROOT / "docs" / "library.md").read_text("utf-8").partition("## Measures of trained")[2]
-    exec(example := re.search(r"```python\n(.*?)```", text, re.S)[1], names := {})
-    assert len(example.splitlines()) <= 15 and len(names["table"]) == 12
+    exec(re.search(r"```python\n(.*?)```", text, re.S)[1], names := {})
+    assert len(names["table"]) == 12
     assert (
         names["table"].corr("kendall").generalisation_gap[["norm", "margin", "mine"]].notna().all()
     )

@@ -10,6 +10,7 @@ import threading
 import urllib.request
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
@@ -227,6 +228,87 @@ def test_on_a_phone_each_link_to_a_figure_lands_on_it(browser, address, width):
     page.close()
 
 
+# The text that lies on the screen, and the kinds of thing that do.
+ON_SCREEN = """() => {
+    const shown = (box) => box.height && box.top >= 0 && box.top < innerHeight - 10;
+    const texts = document.createTreeWalker(document.querySelector("article"), NodeFilter.SHOW_TEXT);
+    const found = [], range = new Range();
+    while (texts.nextNode()) {
+        range.selectNode(texts.currentNode);
+        if (shown(range.getBoundingClientRect())) found.push(texts.currentNode.data);
+    }
+    for (const [name, which] of [["<slider>", ".slider input"], ["<picture>", "article img"]])
+        if ([...document.querySelectorAll(which)].some(e => shown(e.getBoundingClientRect())))
+            found.push(name);
+    return found.join(" ");
+}"""
+SETTLED = """() => new Promise(done => {
+    const before = scrollY;
+    requestAnimationFrame(() => requestAnimationFrame(() => done(scrollY == before)));
+})"""
+
+
+def what_it_names(label, target):
+    if "#" not in target or label == "The two papers together":
+        return r"\w"
+    if statement := re.match(r"(\w{4,7})\w* (\d+)", label):
+        return rf"{statement[1]}\w*\s+(\d+(,|\sand)\s)*{statement[2]}\b"
+    if re.search("slider|plot|path", label):
+        return "<slider>" if "slider" in label else "<picture>"
+    return re.escape(max(re.findall(r"[\w-]+", label), key=len))
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+@pytest.mark.parametrize("start", ["notebooks/00_start_here.html", "docs/teaching.html"])
+def test_each_link_of_the_index_and_the_plan_shows_what_it_names(browser, address, start, width):
+    context = browser.new_context(viewport={"width": width, "height": 800})
+    page, missed = context.new_page(), []
+    visit(page, f"{address}/{start}")
+    table = "section[id*='statement'] table, section[id*='those-of'] table, section[id^='lecture'] table"
+    links = page.locator(table).locator("a").all()
+    for link in 3 * links:
+        link.evaluate("link => link.target = '_blank'")  # which saves loading the index again
+        with context.expect_page() as opening:
+            link.click()
+        (opened := opening.value).wait_for_selector("body[data-fitted]")
+        opened.wait_for_function(SETTLED)
+        wanted = what_it_names(label := link.inner_text(), opened.url)
+        at_top = "#" in opened.url or not opened.evaluate("scrollY")
+        if not (at_top and re.search(wanted, opened.evaluate(ON_SCREEN), re.I)):
+            missed.append(label)
+        opened.close()
+    context.close()
+    assert len(links) > 10 and not missed
+
+
+def test_a_laptop_has_a_pages_contents_and_no_page_says_to_build_itself(browser, address, folder):
+    for width in (1366, 1440, 1600):
+        page = browser.new_page(viewport={"width": width, "height": 800})
+        visit(page, f"{address}/docs/certificates.html")
+        box = page.locator(".toc-tree").bounding_box()
+        assert box["x"] + box["width"] <= width
+        page.close()
+    for name in ("index.html", "notebooks/00_start_here.html"):
+        assert "make html" not in re.sub("<.*?>", "", (folder / name).read_text("utf-8"))
+
+
+def test_a_search_for_hold_out_leads_with_the_certificates(page, address):
+    page.goto(f"{address}/search.html?q=hold-out")
+    page.get_by_text("Search finished").wait_for()
+    found = page.eval_on_selector_all("#search-results li > a", "all => all.map(a => a.href)")
+    assert "docs/certificates.html" in found[0] and not any("07_appendix" in each for each in found)
+
+
+def test_the_explorer_keeps_alpha_and_beta_when_another_menu_changes(page, address):
+    visit(page, f"{address}/explorer.html")
+    page.select_option("#measure", "DistL2")
+    page.select_option("#beta", "0.3")
+    page.select_option("#alpha", index=1)
+    for name, value in (("prior_ratio", "0.5"), ("measure", "risk"), ("measure", "SumFro")):
+        page.select_option(f"#{name}", value)
+    assert page.input_value("#beta") == "0.3" and page.evaluate("alpha.selectedIndex") == 1
+
+
 def test_the_explorer_keeps_its_choices_in_its_address(page, address):
     def state():
         page.evaluate("new Promise(done => setTimeout(done))")
@@ -409,3 +491,29 @@ def test_in_jupyterlab_a_link_to_a_statement_lands_on_its_cell(lab, browser):
     active = page.locator(".jp-Notebook:visible .jp-Cell.jp-mod-active", has_text="Theorem 17 then")
     active.wait_for(timeout=60_000)
     page.close()
+
+
+def test_in_jupyterlab_a_link_to_a_section_of_the_manual_lands_on_it(lab, browser):
+    page = open_in_lab(lab, browser, "05_section_4_3_regularised_risks.ipynb", 700)
+    link = page.get_by_role("link", name="a function of a hypothesis")
+    page.locator(".jp-Notebook h1").wait_for(timeout=90_000)
+    while not link.count():
+        page.mouse.move(640, 400), page.mouse.wheel(0, 400), page.wait_for_timeout(200)
+    link.click()
+    heading = page.locator(".jp-MarkdownViewer h2", has_text="A measure")
+    heading.wait_for()
+    wait_until(lambda: 0 < heading.bounding_box()["y"] < 600)
+    page.close()
+
+
+def test_in_jupyterlab_saving_an_untouched_notebook_changes_nothing(lab, browser):
+    (ROOT / "build").mkdir(exist_ok=True)
+    original = all_notebooks()[0].path
+    copy = Path(shutil.copy(original, ROOT / "build" / "untouched.ipynb"))
+    written = copy.stat().st_mtime_ns
+    page = open_in_lab(lab, browser, "../build/untouched.ipynb", 700)
+    page.get_by_text("| Idle").wait_for(timeout=90_000)
+    page.keyboard.press("Control+s")
+    wait_until(lambda: copy.stat().st_mtime_ns != written)
+    page.close()
+    assert copy.read_text("utf-8") == original.read_text("utf-8")

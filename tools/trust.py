@@ -1,6 +1,8 @@
 """Part of `make lab`. JupyterLab shows a slider only in a notebook that it trusts."""
 
+import shutil
 import subprocess
+from pathlib import Path
 
 import nbformat
 from nbformat.sign import NotebookNotary
@@ -8,15 +10,21 @@ from nbformat.sign import NotebookNotary
 from tools.notebooks import ROOT, all_notebooks
 
 
+def is_changed(path: Path) -> bool:
+    """As far as git can tell. A ZIP download has nothing to differ from."""
+    command = ["git", "status", "--porcelain", path]
+    return bool(
+        shutil.which("git") and subprocess.run(command, cwd=ROOT, capture_output=True).stdout
+    )
+
+
 def main() -> None:
-    """Only notebooks that are as git has them, which is the code that make runs anyway."""
+    """Only notebooks that are as they came, which is the code that make runs anyway."""
     notary = NotebookNotary()
     for notebook in all_notebooks():
-        if "slider(" in notebook.path.read_text("utf-8"):
-            command = ["git", "status", "--porcelain", notebook.path]
-            changes = subprocess.run(command, cwd=ROOT, capture_output=True)
-            if not changes.stdout and not changes.returncode:
-                notary.sign(nbformat.read(notebook.path, as_version=4))
+        has_slider = "slider(" in notebook.path.read_text("utf-8")
+        if has_slider and notebook.names_itself and not is_changed(notebook.path):
+            notary.sign(nbformat.read(notebook.path, as_version=4))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ _SOLUTION = re.compile(r"^( *)# Solution\n.*?^ *# End of the solution", re.M | r
 
 def text() -> str:
     content: dict[str, Any] = json.loads(SOLUTIONS.read_bytes())
-    cells = [c for c in content["cells"] if "solutions-only" not in c["metadata"].get("tags", ())]
+    cells = [c for c in content["cells"] if "answer" not in c["metadata"].get("tags", ())]
     for cell in cells:
         source = "".join(cell["source"])
         if cell["cell_type"] == "code":
@@ -23,6 +23,7 @@ def text() -> str:
         else:
             source = re.sub(r"\]\((\d\d_)", r"](../notebooks/\1", source)
             source = source.replace(", with its solutions", "")
+            source = source.replace("\n\nEach answer is folded in the cell below its question.", "")
         cell["source"] = source.splitlines(keepends=True)
     del content["metadata"]["pacgibbs"]
     return json.dumps(content | {"cells": cells}, indent=1, ensure_ascii=False) + "\n"

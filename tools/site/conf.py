@@ -1,5 +1,10 @@
 """Sphinx's settings. The pages are staged by tools.site.pages."""
 
+import re
+
+from sphinx.application import Sphinx
+from sphinx.search.en import SearchEnglish
+
 from pacgibbs import __version__
 
 project, release, html_title = "pacgibbs", __version__, "pacgibbs"
@@ -16,3 +21,18 @@ autodoc_inherit_docstrings = False
 html_theme = "furo"
 html_static_path, html_css_files, html_js_files = ["static"], ["site.css"], ["site.js"]
 html_show_copyright = html_show_sourcelink = html_copy_source = False
+
+
+class WithHyphens(SearchEnglish):
+    """Otherwise a search for "hold-out" finds every "holds"."""
+
+    js_splitter_code = (
+        r"var splitQuery = (query) => query.match(/[\p{L}\d_]+(-[\p{L}\d_]+)*/gu) ?? [];"
+    )
+
+    def split(self, text: str) -> list[str]:
+        return [*super().split(text), *re.findall(r"\w+(?:-\w+)+", text)]
+
+
+def setup(app: Sphinx) -> None:
+    app.add_search_language(WithHyphens)

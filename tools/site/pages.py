@@ -24,8 +24,13 @@ _COPIED = (
     "LICENSE",
     "CITATION.cff",
 )
-_PARTS = {"Viallard et al.": range(13), "Foong et al.": range(13, 16), "Beyond both": range(16, 22)}
-_PARTS["Teaching"] = range(22, 99)
+_PARTS = {
+    "Viallard et al.": range(13),
+    "Foong et al.": range(13, 16),
+    "Beyond both": [*range(16, 22), *range(23, 99)],
+    "Teaching": [22],
+}
+_LEADS_A_SEARCH = {"certificates": "hold-out"}  # a page of the manual, for a word that many use
 
 
 def stage(folder: Path) -> None:
@@ -50,7 +55,10 @@ def stage(folder: Path) -> None:
             _write(page.with_suffix(".png"), picture)
     _write(folder / "static" / "notebooks" / "lab.ipynb", WORKSHEET.read_bytes())
     for page in folder.glob("docs/*.md"):
-        _write(page, _with_source_pages(page.read_text("utf-8"), folder))
+        text = _with_source_pages(page.read_text("utf-8"), folder)
+        if word := _LEADS_A_SEARCH.get(page.stem):
+            text = f"```{{index}} ! {word}\n```\n\n{text}"
+        _write(page, text)
     for readme in folder.glob("lib/**/README.md"):
         _write(readme, "---\norphan: true\n---\n" + readme.read_text("utf-8"))
     gallery = folder / "paper_figures" / "README.md"
@@ -85,6 +93,7 @@ def _with_source_pages(text: str, folder: Path) -> str:
     download = r'<a href="../_static/notebooks/lab.ipynb" download>\1</a>'
     text = re.sub(r"\[([^]]*)\]\(\.\./teaching/lab\.ipynb\)", download, text)
     text = text.replace("](../README.md)", "](../index.md)")
+    text = text.replace("the site's explorer (`make html`)", "[the explorer](/explorer.md)")
 
     def relinked(link: re.Match[str]) -> str:
         page = f"source/{link[2].replace('/', '-')}.md"

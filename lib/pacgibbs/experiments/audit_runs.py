@@ -73,7 +73,10 @@ class CertificateRun(DataRun):
 
     @property
     def labels(self) -> dict[str, Any]:
-        return super().labels | ({"network": "prepared_scattering"} if self.preparation else {})
+        if not self.preparation:
+            return super().labels
+        is_upright = self.preparation.upright is not None
+        return super().labels | {"network": "prepared_scattering", "is_upright": is_upright}
 
     @property
     def is_rough(self) -> bool:

@@ -40,6 +40,9 @@ PREPARATIONS = [
     for mirrored in (False, True)
 ]
 
+# In nats, for the two usual sizes and the doubled exponent in `features.upright`. It is more than
+# the 14 that would name each of the three among a hundred values.
+UPRIGHT_PRICE = 20
 
 # Chosen by trials with a sixth seed, which notebook 18 shows. The second number sets the length.
 PREPARED = {

@@ -1,8 +1,7 @@
 """Fixed features for 28 × 28 images: a wavelet scattering transform, under a linear model.
 
-The features owe nothing to the data, but the choice among them does. So the family was written
-down before its members were tried, and a certificate pays for all of it. A member is a `Design`,
-with or without one of the `PREPARATIONS` of the image before it.
+The features owe nothing to the data, but the choice among them does. So a certificate pays for a
+whole family, whose members are each a `Design`, with or without one of the `PREPARATIONS`.
 """
 
 import math

@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,11 @@ from matplotlib.figure import Figure
 
 from pacgibbs.experiments.plots import close
 
+# One picture, whose source changes: a viewer that strips styles and scripts still shows just one.
 _ON_INPUT = (
-    "const box = this.closest('.slider');"
-    "box.querySelectorAll('img').forEach((each, i) => "
-    "each.style.display = i == this.value ? 'block' : 'none');"
-    "box.querySelector('output').textContent = box.querySelectorAll('img')[this.value].title"
+    "const box = this.closest('.slider'), frame = JSON.parse(this.dataset.frames)[this.value];"
+    "box.querySelector('output').textContent = frame[0];"
+    "box.querySelector('img').src = frame[1]"
 )
 
 
@@ -29,20 +30,20 @@ class Slider:
         return f"{self.alt} It has a slider, with {len(self.frames)} positions."
 
     def _repr_html_(self) -> str:
-        captions = [html.escape(caption) for caption in self.frames]
-        pictures = [
-            f'<img src="data:image/png;base64,{base64.b64encode(png).decode()}" title="{caption}" '
-            f'alt="{html.escape(self.alt)} {caption}" '
-            f'style="display: {"block" if place == self.first else "none"}; max-width: 100%">'
-            for place, (caption, png) in enumerate(zip(captions, self.frames.values(), strict=True))
+        frames = [
+            (caption, f"data:image/png;base64,{base64.b64encode(png).decode()}")
+            for caption, png in self.frames.items()
         ]
+        caption, source = frames[self.first]
         control = (
-            f'<label><input type="range" min="0" max="{len(captions) - 1}" value="{self.first}" '
+            f'<label><input type="range" min="0" max="{len(frames) - 1}" value="{self.first}" '
             f'autocomplete="off" style="width: 60%; height: 2em; vertical-align: middle" '
             "data-lm-suppress-shortcuts "  # or JupyterLab takes the arrow keys
-            f'oninput="{_ON_INPUT}"> <output>{captions[self.first]}</output></label>'
+            f'data-frames="{html.escape(json.dumps(frames))}" oninput="{_ON_INPUT}"> '
+            f"<output>{html.escape(caption)}</output></label>"
         )
-        return f'<div class="slider">{control}{"".join(pictures)}</div>'
+        picture = f'<img src="{source}" alt="{html.escape(self.alt)}" style="max-width: 100%">'
+        return f'<div class="slider">{control}<br>{picture}</div>'
 
 
 def slider(

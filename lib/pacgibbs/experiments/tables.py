@@ -16,6 +16,7 @@ from pacgibbs.bounds import (
     kl,
     kl_inverse,
 )
+from pacgibbs.experiments.feature_family import UPRIGHT_PRICE
 from pacgibbs.small_data.holdout_bounds import binomial_tail_bound
 
 # A prior can serve a posterior only if it has the same examples and the very same measure.
@@ -103,16 +104,18 @@ def certificates_at(rows: pd.DataFrame, delta: float, alternatives: int = 1) -> 
     """Certificates' records, with each bound as it is at this δ, shared among `alternatives`.
 
     A posterior may be tuned for any δ, so the same model and the same counts serve every other.
+    One for upright images also pays here for the constants of that step.
     """
     share = delta / alternatives
     # The Gibbs formula has δ² where the others have δ.
     nats = np.log(rows.delta / share) * (1 + rows.certifier.isin(["gibbs", "stuck"]))
+    nats += UPRIGHT_PRICE * rows.get("is_upright", pd.Series(False, rows.index)).eq(True)
     budget = where_known(kl, rows.empirical_risk, rows.bound) + nats / rows.n
     bound = where_known(kl_inverse, rows.empirical_risk, budget.where(budget >= 0))
     errors = (rows.empirical_risk * rows.n).round()
     tail = where_known(binomial_tail_bound, errors, rows.n, delta=share)
     bound = bound.mask(rows.certifier == "holdout", tail)
-    return rows.assign(bound=rows.bound.where(rows.delta == share, bound), delta=delta)
+    return rows.assign(bound=rows.bound.where(nats == 0, bound), delta=delta)
 
 
 def summarise(rows: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:

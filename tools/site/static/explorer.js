@@ -44,6 +44,8 @@ function label(name, value) {
   return value === null ? "none" : String(value);
 }
 
+let lastBeta = ""; // the plain risk has none, and a reader may come back from it
+
 // Each menu offers only what the menus before it leave. Returns the runs at every α.
 function narrow(wanted) {
   let runs = RUNS;
@@ -51,9 +53,12 @@ function narrow(wanted) {
     const menu = element(name);
     const values = [...new Set(runs.map((run) => run[name]))];
     if (typeof values[0] === "number") values.sort((a, b) => a - b);
-    const kept = wanted.get(name);
+    const [kept, place] = [wanted.get(name), menu.selectedIndex];
+    if (name === "beta" && menu.value !== "null") lastBeta = menu.value;
     menu.replaceChildren(...values.map((value) => new Option(label(name, value), value)));
     if (values.some((value) => String(value) === kept)) menu.value = kept;
+    else if (name === "beta" && values.map(String).includes(lastBeta)) menu.value = lastBeta;
+    else if (name === "alpha" && place >= 0) menu.selectedIndex = place; // m changes with the prior
     else if (name === "alpha" || name === "beta") menu.selectedIndex = values.length - 1;
     if (name !== "alpha") runs = runs.filter((run) => String(run[name]) === menu.value);
   }
