@@ -121,7 +121,7 @@ build/oldest/installed: Makefile pyproject.toml
 
 test-oldest: build/oldest/installed ## Run the notebooks and the certificates' tests on the oldest supported libraries
 	OMP_NUM_THREADS=1 build/oldest/bin/python -m pytest -n 2 --dist loadscope --nbval-lax \
-		--nbval-current-env notebooks tests/test_store.py tests/test_certify_holdout.py tests/test_own_call.py
+		--nbval-current-env notebooks tests/campaign/test_store.py tests/certificates/test_certify_holdout.py tests/intake/test_own_call.py
 
 gpu-check: setup ## Check and time the CUDA path, and write build/gpu.json
 	@$(RUN) tools/gpu_check.py

@@ -27,7 +27,7 @@ from pacgibbs.engine.chains import Batch, Chain, Row, run_epoch
 from pacgibbs.engine.model.paper import PaperModel
 from pacgibbs.engine.objective import nu_of
 from pacgibbs.engine.task import Split, Task, load_task
-from pacgibbs.intake.examples import gathered
+from pacgibbs.intake.data.examples import gathered
 from pacgibbs.intake.problem import Options
 from pacgibbs.protocols import RELEASED
 from pacgibbs.sampler import BATCH_SIZE

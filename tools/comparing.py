@@ -97,7 +97,7 @@ def values_of(run: Any, record: Record) -> Values:
     pairs = zip(QUANTITIES, names, strict=True)
     values = {quantity: found[name] for quantity, name in pairs if found.get(name) is not None}
     if run.kind == "chain" and run.role == "posterior" and not run.prior_ratio:
-        complexity = gibbs_complexity(run.alpha, found["nu"], found["uniform_nu"])
+        complexity = gibbs_complexity(alpha=run.alpha, nu=found["nu"], nu_prime=found["uniform_nu"])
         budget = max(float(gibbs_budget(complexity, run.m, 0.05)), 0)
         values["bound"] = float(kl_inverse(found["sample_error"], budget))
     return values

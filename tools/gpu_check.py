@@ -31,15 +31,16 @@ from pacgibbs import campaign, network
 from pacgibbs.data import Data, load
 from pacgibbs.engine.backends import choose_backend, proving, rough_backend, tensor
 from pacgibbs.engine.backends.grouped import Grouped
-from pacgibbs.engine.devices import choose_device, exact_float32
+from pacgibbs.engine.devices import choose_device
 from pacgibbs.engine.graphs import EagerWarning
-from pacgibbs.engine.neural import train_together, training_of
+from pacgibbs.engine.neural_training import Training, train_together
 from pacgibbs.experiments.study import Study
 from pacgibbs.small_data import convex
 from pacgibbs.small_data.learner import Learner, meta_train
 from pacgibbs.small_data.settings import SETTINGS, Cnn, Recipe
 from pacgibbs.small_data.tasks import draw_tasks
 from pacgibbs.support.files import write_atomically
+from pacgibbs.support.precision import exact_float32
 from pacgibbs.support.randomness import stream
 from tests.pinned import one_of_each_kind
 from tools import bench, figures, gpu_plan
@@ -53,7 +54,9 @@ def run_tests() -> str:
     if not all(map(importlib.util.find_spec, ("pytest", "hypothesis", "sklearn"))):
         return "not run: pytest, hypothesis or scikit-learn is missing"
     names = "graphs", "backends", "devices", "certify_training", "annealing", "small_data_learning"
-    files = [f"tests/test_{name}.py" for name in (*names, "fused", "tensor_cores")]
+    files = [
+        next(ROOT.glob(f"tests/*/test_{name}.py")) for name in (*names, "fused", "tensor_cores")
+    ]
     command = [sys.executable, "-m", "pytest", "-q", "-k", "cuda", *files]
     environment = os.environ | {"PYTHONPATH": str(ROOT / "lib")}
     subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=TEST_SECONDS)
@@ -132,9 +135,7 @@ def time_loops(steps: int) -> dict[str, Any]:
     def predictor(count: int) -> None:
         weights = torch.randn(64 * count + 64, network.PARAMETERS, generator=generator, device=cuda)
         settings = {"width": WIDTH, "batch_size": 64, "val_ratio": 1 / (count + 1), "lr": 1e-3}
-        train_together(
-            [training_of(weights, weights[:, 0].abs(), generator, [None], **settings)], 1
-        )
+        train_together([Training(weights, weights[:, 0].abs(), generator, [None], **settings)], 1)
 
     def meta(count: int) -> None:
         learner = Learner(DESIGN, Recipe(steps=count), "catoni", 30, 12, stream("timing"))

@@ -5,6 +5,8 @@ from typing import Any
 
 def without_versions(model: dict[str, Any], **_: Any) -> None:
     """So that git lists a notebook only if its reader has changed it."""
-    if model["type"] == "notebook" and "pacgibbs" in (metadata := model["content"]["metadata"]):
-        metadata["language_info"] = {"name": "python"}
-        metadata.get("kernelspec", {})["display_name"] = "Python 3"
+    if model["type"] == "notebook":
+        metadata = model["content"]["metadata"]
+        if metadata.get("kernelspec", {}).get("name") == "python3":
+            metadata["language_info"] = {"name": "python"}
+            metadata["kernelspec"]["display_name"] = "Python 3"

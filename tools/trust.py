@@ -23,7 +23,7 @@ def main() -> None:
     notary = NotebookNotary()
     for notebook in all_notebooks():
         has_slider = "slider(" in notebook.path.read_text("utf-8")
-        if has_slider and notebook.names_itself and not is_changed(notebook.path):
+        if has_slider and not is_changed(notebook.path):
             notary.sign(nbformat.read(notebook.path, as_version=4))
 
 

@@ -6,10 +6,10 @@ with probability at least 1 − δ over the sample and the draws, provided that 
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import xlog1py
 
 from pacgibbs.support.arguments import explained
@@ -108,14 +108,18 @@ def kl_inverse_lower(risk: ArrayLike, budget: ArrayLike) -> Array | float:
     return _bisect(risk, budget, 0.0)
 
 
+Values = TypeVar("Values", float, NDArray[np.float64])  # a column of a table serves too
+
+
 def gibbs_complexity(
-    alpha: Any,
-    nu: Any,
-    nu_prime: Any,
-    prior_alpha: Any = 0,
-    prior_nu: Any = 0,
-    prior_nu_prime: Any = 0,
-) -> Any:
+    *,
+    alpha: Values,
+    nu: Values,
+    nu_prime: Values,
+    prior_alpha: Values | float = 0,
+    prior_nu: Values | float = 0,
+    prior_nu_prime: Values | float = 0,
+) -> Values:
     """c = [μ(h′) − ω(h′)] − [μ(h) − ω(h)], for μ = α ν on S and ω = α′ ν on S′.
 
     `nu` is the value at the draw h, and `nu_prime` at the prior's draw h′. Corollary 4's uniform

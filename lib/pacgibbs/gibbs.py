@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pacgibbs.measures import Hypotheses, Measure
+from pacgibbs.hypotheses import Hypotheses
+from pacgibbs.measures import Measure
 from pacgibbs.protocols import Protocol
 
 
@@ -21,11 +22,21 @@ class Nu:
     anchor: Tensor | float | None = None
 
     def __call__(self, h: Hypotheses) -> Tensor:
-        if self.anchor is not None:  # Section 4.4: the distance from another network's value
-            return (self.measure(h) - self.anchor).abs()
+        if self.anchor is not None:
+            return distance(self.measure(h), self.anchor)
         if self.beta is not None:  # Section 4.3: a regularised risk
             return self.beta * h.risk() + (1 - self.beta) * self.measure(h)
         return self.measure(h)  # Section 4.2
+
+
+def distance(value: Tensor, anchor: Tensor | float) -> Tensor:
+    """Section 4.4's ν: how far f lies from its value at another network."""
+    return (value - anchor).abs()
+
+
+def is_ideal(measure: str, variant: str | None) -> bool:
+    """Section 4.4's Gap reads the test set. It runs no chain, and bounds h_SGD itself."""
+    return measure == "gap" and variant is not None
 
 
 def start_name(role: str, protocol: Protocol) -> str:

@@ -5,9 +5,8 @@ output is squared. It learns from snapshots of many trainings, whose gaps are kn
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 
 import torch
@@ -18,49 +17,84 @@ from pacgibbs.measures import Measure
 
 BINS = 50
 SMALLEST_BIN = 0.01
-_SCORED_AT_ONCE = 512
 _EPSILON = 1e-30  # stands for the paper's 0, which torch refuses
 
-Layer = Callable[[Tensor], Tensor]
-Linear = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `functional.linear`
-Snapshots = Tensor | Sequence[Tensor]  # the weights of many networks, a row for each
+
+class GapNetwork(nn.Module):
+    Linear: type[nn.Linear] = nn.Linear
+
+    def __init__(self, inputs: int, width: int, generator: torch.Generator) -> None:
+        super().__init__()
+        sizes = inputs, width, width, width, 1
+        self.norm = nn.BatchNorm1d(inputs, eps=_EPSILON, device=generator.device)
+        self.layers = nn.ModuleList(self.Linear(*pair, device="meta") for pair in pairwise(sizes))
+        drawn = zip(self.layers.state_dict(), initial_layers(sizes, generator), strict=True)
+        self.layers.load_state_dict(dict(drawn), assign=True)
+
+    def forward(self, weights: Tensor) -> Tensor:
+        features = self.norm(functional.normalize(weights, dim=1))
+        *hidden, last = self.layers
+        for layer in hidden:
+            features = functional.leaky_relu(layer(features))
+        return last(features).squeeze(1).square()
+
+    def loss(self, weights: Tensor, gaps: Tensor) -> Tensor:
+        """The mean absolute error."""
+        return functional.l1_loss(self(weights), gaps)
+
+    @torch.no_grad()
+    def frozen(self) -> "Predictor":
+        mean, variance = self.norm.running_mean, self.norm.running_var
+        assert mean is not None and variance is not None
+        scale = self.norm.weight / (variance + _EPSILON).sqrt()
+        scale = scale.where(variance > _EPSILON, 0)  # a weight that is always 0 says nothing
+        layers = [each.clone() for each in self.layers.parameters()]
+        return Predictor(scale, self.norm.bias - mean * scale, layers)
 
 
-@dataclass(frozen=True)
-class Predictor:
-    """Batch normalisation appears as the affine map that it becomes after training."""
-
-    scale: Tensor
-    shift: Tensor
-    layers: Sequence[Tensor]  # weights [outputs, inputs] and biases [outputs], alternating
-
-    def predict(self, weights: Tensor, normalise: bool = True) -> Tensor:
-        """The predicted gap for each row of `weights`."""
-        inputs = weights.to(self.scale.dtype)
-        if normalise:
-            inputs = functional.normalize(inputs, dim=-1)
-        return self.from_features(inputs * self.scale + self.shift).to(weights.dtype)
-
-    def from_features(self, features: Tensor) -> Tensor:
-        return perceptron(features, hidden_layers(self.layers), self.layers)
-
-
-def neural_measure(predictor: Predictor, normalise: bool) -> Measure:
-    return lambda h: predictor.predict(h.weights, normalise)
-
-
-def hidden_layers(layers: Sequence[Tensor], linear: Linear = functional.linear) -> list[Layer]:
-    def layer(matrix: Tensor, bias: Tensor, inputs: Tensor) -> Tensor:
-        return linear(inputs, matrix, bias)
-
-    pairs = zip(layers[:-2:2], layers[1:-2:2], strict=True)
-    return [partial(layer, matrix, bias) for matrix, bias in pairs]
+def train(
+    weights: Tensor,
+    gaps: Tensor,
+    generator: torch.Generator,
+    *,
+    width: int,
+    epochs: int,
+    batch_size: int,
+    val_ratio: float,
+    lr: float,
+) -> "Predictor":
+    """Learn the gaps from a row of weights for each snapshot, and keep the best epoch."""
+    validation, training = split(len(gaps), val_ratio, generator)
+    network = GapNetwork(weights.shape[1], width, generator)
+    optimiser = torch.optim.Adam(network.parameters(), lr)
+    chances, best, least = balancing_weights(gaps[training]), network.frozen(), math.inf
+    for _ in range(epochs):
+        for batch in rebalanced_batches(training, chances, batch_size, generator):
+            optimiser.zero_grad()
+            network.loss(weights[batch], gaps[batch]).backward()
+            optimiser.step()
+        predictor = network.frozen()
+        error = float(functional.l1_loss(predictor.predict(weights[validation]), gaps[validation]))
+        if error < least:
+            best, least = predictor, error
+    return best
 
 
-def perceptron(inputs: Tensor, hidden: Sequence[Layer], layers: Sequence[Tensor]) -> Tensor:
-    for layer in hidden:
-        inputs = functional.leaky_relu(layer(inputs))
-    return ((inputs * layers[-2]).sum(-1) + layers[-1]).square()
+def split(count: int, val_ratio: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """The snapshots that validate, and those that train."""
+    order = torch.randperm(count, generator=generator, device=generator.device)
+    cut = round(val_ratio * count)
+    if cut < 1 or count - cut < 2:
+        raise ValueError(f"{count} snapshots are too few to split with val_ratio {val_ratio}")
+    return order[:cut], order[cut:]
+
+
+def rebalanced_batches(
+    rows: Tensor, chances: Tensor, size: int, generator: torch.Generator
+) -> Sequence[Tensor]:
+    """One epoch. Whole batches only: a last one of one repeated snapshot has no variance."""
+    draws = size * math.ceil(len(rows) / size)
+    return rows[torch.multinomial(chances, draws, True, generator=generator)].split(size)
 
 
 def merged_bins(gaps: Tensor) -> Tensor:
@@ -102,106 +136,34 @@ def initial_layers(sizes: Sequence[int], generator: torch.Generator) -> list[Ten
 
 
 @dataclass(frozen=True)
-class TrainedPredictor:
-    predictor: Predictor  # as it was after the best epoch
-    best_epoch: int
-    validation_errors: list[float]  # the mean absolute error after each epoch
+class Predictor:
+    """A trained `GapNetwork`. Its batch normalisation has become an affine map."""
+
+    scale: Tensor
+    shift: Tensor
+    layers: Sequence[Tensor]  # weights [outputs, inputs] and biases [outputs], alternating
+
+    def predict(self, weights: Tensor, normalise: bool = True) -> Tensor:
+        """The predicted gap for each row of `weights`. The released code does not `normalise`."""
+        inputs = weights.to(self.scale.dtype)
+        if normalise:
+            inputs = functional.normalize(inputs, dim=-1)
+        return self.from_features(inputs * self.scale + self.shift).to(weights.dtype)
+
+    def from_features(self, features: Tensor) -> Tensor:
+        *hidden, (last, last_bias) = self.pairs
+        for number in range(len(hidden)):
+            features = functional.leaky_relu(self.affine(number, features))
+        return ((features * last).sum(-1) + last_bias).square()
+
+    def affine(self, number: int, features: Tensor) -> Tensor:
+        return functional.linear(features, *self.pairs[number])
+
+    @property
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's matrix and bias."""
+        return list(zip(self.layers[::2], self.layers[1::2], strict=True))
 
 
-class Training:
-    """One predictor, which minimises the mean absolute error on rebalanced batches.
-
-    Each of `stoppings` keeps the epoch that it finds best. None goes by the validation error. A
-    generator draws a rebalanced resample of the validation set, whose predictions are compared with
-    the labels in their original order. That is a slip in the authors' code.
-    """
-
-    def __init__(
-        self,
-        weights: Snapshots,
-        gaps: Tensor,
-        generator: torch.Generator,
-        stoppings: Sequence[torch.Generator | None],
-        *,
-        width: int,
-        batch_size: int,
-        val_ratio: float,
-        optimiser: Callable[[nn.ParameterList], torch.optim.Optimizer],
-        linear: Linear = functional.linear,
-    ) -> None:
-        self.weights, self.gaps = weights, gaps
-        self.generator, self.batch_size = generator, batch_size
-        order = torch.randperm(len(gaps), generator=generator, device=gaps.device)
-        cut = round(val_ratio * len(gaps))
-        self.validation, self.training = order[:cut], order[cut:]
-        if cut < 1 or len(self.training) < 2:
-            raise ValueError(
-                f"{len(gaps)} snapshots are too few to split with val_ratio {val_ratio}"
-            )
-        self.chances = balancing_weights(gaps[self.training])
-        balance = balancing_weights(gaps[self.validation])
-        self.compared = [
-            slice(None) if each is None else torch.multinomial(balance, cut, True, generator=each)
-            for each in stoppings
-        ]
-        self.mean, self.variance = torch.zeros_like(weights[0]), torch.ones_like(weights[0])
-        layers = initial_layers((len(self.mean), width, width, width, 1), generator)
-        self.trained = nn.ParameterList([self.variance.clone(), self.mean.clone(), *layers])
-        self.gain, self.offset, *self.layers = self.trained
-        self.hidden, self.optimiser = hidden_layers(self.layers, linear), optimiser(self.trained)
-        self.errors: list[float] = []
-        # For each way of stopping: its least error so far, that epoch, and the predictor then.
-        self.best: dict[int, tuple[float, int, list[Tensor]]] = {}
-
-    def batches(self) -> Sequence[Tensor]:
-        # Whole batches only: a last batch of one repeated snapshot would have no variance.
-        draws = self.batch_size * math.ceil(len(self.training) / self.batch_size)
-        chosen = torch.multinomial(self.chances, draws, True, generator=self.generator)
-        return self.training[chosen].split(self.batch_size)
-
-    def step(self, batch: Tensor) -> None:
-        features = functional.batch_norm(
-            _unit_rows(self.weights, batch),
-            running_mean=self.mean,
-            running_var=self.variance,
-            weight=self.gain,
-            bias=self.offset,
-            training=True,
-            eps=_EPSILON,
-        )
-        self.optimiser.zero_grad()
-        predicted = perceptron(features, self.hidden, self.layers)
-        functional.l1_loss(predicted, self.gaps[batch]).backward()
-        self.optimiser.step()
-
-    @torch.no_grad()
-    def validate(self) -> None:
-        scale = self.gain / (self.variance + _EPSILON).sqrt()
-        scale = scale.where(self.variance > _EPSILON, 0)  # a weight that is always 0 says nothing
-        shift, labels = self.offset - self.mean * scale, self.gaps[self.validation]
-        blocks = (_unit_rows(self.weights, i) for i in self.validation.split(_SCORED_AT_ONCE))
-        predicted = torch.cat(
-            [perceptron(x * scale + shift, self.hidden, self.layers) for x in blocks]
-        )
-        self.errors.append(float(functional.l1_loss(predicted, labels)))
-        for rule, rows in enumerate(self.compared):
-            error = float(functional.l1_loss(predicted[rows], labels))
-            if error < self.best.get(rule, (math.inf,))[0]:
-                kept = [scale, shift, *(layer.detach().clone() for layer in self.layers)]
-                self.best[rule] = error, len(self.errors), kept
-
-    def results(self) -> list[TrainedPredictor]:
-        if len(self.best) < len(self.compared):
-            raise ValueError("the predictor's validation error was never finite. Lower its rate.")
-        found = []
-        for rule in range(len(self.compared)):
-            _, epoch, (scale, shift, *layers) = self.best[rule]
-            found.append(TrainedPredictor(Predictor(scale, shift, layers), epoch, self.errors))
-        return found
-
-
-def _unit_rows(weights: Snapshots, index: Tensor) -> Tensor:
-    """Normalised a batch at a time, so that the zoo is never copied."""
-    if isinstance(weights, Tensor):
-        return functional.normalize(weights[index], dim=1)
-    return functional.normalize(torch.stack([weights[row] for row in index.tolist()]), dim=1)
+def neural_measure(predictor: Predictor, normalise: bool) -> Measure:
+    return lambda h: predictor.predict(h.weights, normalise)

@@ -18,6 +18,11 @@ class Schedule:
     keeps_trial: bool  # the accepted trial counts as epoch 1
     halves: bool  # halve after each epoch, instead of scaling epoch e by (e + 1)^-1/2
 
+    @property
+    def first_epoch(self) -> int:
+        """The first that is left to run after the search."""
+        return 2 if self.keeps_trial else 1
+
     def accepts(self, objective: float, start: float) -> bool:
         if not math.isfinite(objective):
             return False

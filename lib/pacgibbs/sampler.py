@@ -151,3 +151,20 @@ def search_step_size(
         return Search(0.0, len(schedule.trials))
     trial(len(schedule.trials), schedule.last_resort)
     return Search(schedule.last_resort, len(schedule.trials) + 1)
+
+
+def later_epochs(
+    one_epoch: Callable[[int, Tensor, Tensor], Tensor],
+    weights: Tensor,
+    step_size: Tensor,
+    schedule: Schedule,
+    epochs: int,
+) -> Iterator[tuple[int, Tensor]]:
+    """Section 4.1: after the search, pass over the sample again and again with a shrinking step.
+
+    `one_epoch(number, weights, step_size)` makes one pass. This gives the weights after each.
+    """
+    for number in range(schedule.first_epoch, epochs + 1):
+        decayed = step_size * schedule.decay(number)
+        weights = one_epoch(number, weights, decayed.to(weights.dtype))
+        yield number, weights

@@ -90,6 +90,8 @@ def _with_source_pages(text: str, folder: Path) -> str:
     A link to a notebook's cell, as JupyterLab reads it, goes to the label that `as_page` gives it.
     """
     text = re.sub(r"\]\([\w./]*?(\d\d)_\w+\.ipynb#cell-id=([\w-]+)\)", r"](#cell-\1-\2)", text)
+    # JupyterLab keeps a heading's capitals in its anchor, and the site does not.
+    text = re.sub(r"\.md#[\w-]+\)", lambda anchor: anchor[0].lower(), text)
     download = r'<a href="../_static/notebooks/lab.ipynb" download>\1</a>'
     text = re.sub(r"\[([^]]*)\]\(\.\./teaching/lab\.ipynb\)", download, text)
     text = text.replace("](../README.md)", "](../index.md)")

@@ -8,7 +8,6 @@ at the chain's end h, E[exp(−c) g(h)] = E_π[g] for every g ≥ 0. That holds 
 not depend on the momentum or on the path so far, whether or not the chain has mixed.
 """
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -74,8 +73,3 @@ def anneal(
             prepare(step)
         advance()
     return z, work
-
-
-def price(n: int, delta: float) -> float:
-    """In nats: Maurer's 2√n and Markov's 1/δ."""
-    return math.log(2 * math.sqrt(n)) - math.log(delta)

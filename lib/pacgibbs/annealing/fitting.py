@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from pacgibbs.annealing.batches import pulls
-from pacgibbs.annealing.start import SCALES, WIDEST, Axes, Basis, PriorAndStart, plain_basis
+from pacgibbs.annealing.start import WIDEST, Axes, Basis, PriorAndStart, plain_basis
 from pacgibbs.annealing.target import Target
 from pacgibbs.bounds import kl_inverse
 from pacgibbs.engine.graphs import Captured, Slot
+from pacgibbs.support.prices import SCALES
 
 # These shape the posterior alone, so they were free to be tuned, on training examples.
 _RATE = 0.1  # Adam's, for the mean, in units of the posterior's own width

@@ -12,11 +12,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-# The prior's standard deviations: 32 values, each √2 times the last, from 0.0005 to 23.
-SCALES = tuple(2 ** (k / 2 - 11) for k in range(32))
-# The family that this prior was chosen from, which is paid for too. It has a scale for each layer
-# or each tensor; this grid or every other value of it; and a centre at zero or at a fresh draw.
-FORMS = 8
+from pacgibbs.support.prices import FORMS, SCALES
+
 WIDEST = 2048  # a longer side of a matrix is not rotated
 
 

@@ -18,9 +18,10 @@ import torch
 from pacgibbs.campaign.run import Arrays, Run
 from pacgibbs.campaign.store import Record
 from pacgibbs.checkpoints import Keeper, kept_by
-from pacgibbs.engine.devices import choose_device, exact_float32
+from pacgibbs.engine.devices import choose_device
 from pacgibbs.intake.digest import digest
 from pacgibbs.intake.usercode import imported_inside, is_users
+from pacgibbs.support.precision import exact_float32
 from pacgibbs.support.version import VERSION
 
 _alone = threading.Lock()  # a Dask worker may have several threads, and runs share global state

@@ -17,24 +17,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pacgibbs.annealing.chain import price
 from pacgibbs.annealing.fitting import fit_gaussians
 from pacgibbs.annealing.path import PILOT_FACTORS, run_path, tuned_path
 from pacgibbs.annealing.start import WIDEST
 from pacgibbs.annealing.target import Target
-from pacgibbs.certificates import checks, timing, training
+from pacgibbs.certificates import timing, training
 from pacgibbs.certificates.certificate import Certificate
-from pacgibbs.certificates.issuing import INDEPENDENT_EXAMPLES, issue_trained, start_assumption
+from pacgibbs.certificates.issuing import INDEPENDENT_EXAMPLES
+from pacgibbs.certificates.trained import issue_trained, score_trained, start_assumption
 from pacgibbs.certificates.units import Units, units_of
 from pacgibbs.engine.objective import TaskNu, nu_of
+from pacgibbs.intake.data.examples import Examples, gathered
 from pacgibbs.intake.digest import name_of
-from pacgibbs.intake.examples import Examples, gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, Problem, prepared
 from pacgibbs.intake.user_loss import Loss
 from pacgibbs.measures import Measure
 from pacgibbs.protocols import DESCRIBED
 from pacgibbs.support.arguments import explained
+from pacgibbs.support.prices import price
 from pacgibbs.support.progress import Forecast, bar, ticking
 from pacgibbs.support.randomness import seeded, stream
 from pacgibbs.support.validation import one_confidence, positive, whole_number
@@ -134,7 +135,16 @@ def certify_annealed(
         None if epochs is None else whole_number("epochs", epochs, least=1),
         float(positive("lr", lr)),
     )
-    options = Options.among(locals())
+    options = Options(
+        prior_ratio=prior_ratio,
+        independent_weights=independent_weights,
+        classes=classes,
+        standardise=standardise,
+        single_output=single_output,
+        device=device,
+        progress=progress,
+        loss=loss,
+    )
     seed, examples = whole_number("seed", seed), gathered(data, independent_examples, progress)
     return certified(factory, examples, options, plan, seed, name)[0]
 
@@ -159,7 +169,7 @@ def certified(
             math.isfinite(parts["start"] + parts["work"])
             and target.scores(weights, target.index[:64]).loss.isfinite().all()
         )
-        scored = checks.score_trained(problem, units.apply(start if diverged else weights))
+        scored = score_trained(problem, units.apply(start if diverged else weights))
         after = _fingerprint(target, start)
         if not torch.allclose(before, after, 1e-3, 1e-4 * float(before.abs().max())):
             scored = replace(scored, doubts=(*scored.doubts, _MEMORY))

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pacgibbs.annealing.chain import price
-from pacgibbs.annealing.start import FORMS, SCALES
 from pacgibbs.bounds import gibbs_budget, kl_inverse
 from pacgibbs.small_data.holdout_bounds import LEVELS, betting_bound, binomial_tail_bound
+from pacgibbs.support.prices import FORMS, SCALES, price
 from pacgibbs.support.validation import one_of
+
+if TYPE_CHECKING:
+    from pacgibbs.certificates.certificate import Certificate
 
 _SLACK = 1e-8  # a bisection ends within 1e-9
 
@@ -43,7 +45,7 @@ def trained_bound(
     return float(kl_inverse(risk, (complexity + fixed_price(method, n, delta, settings)) / n))
 
 
-def require_consistent(certificate: Any, parts: Mapping[str, Any]) -> None:
+def require_consistent(certificate: "Certificate", parts: Mapping[str, Any]) -> None:
     """Raises unless every bound follows from what else the certificate says."""
     risk, n, settings = certificate.empirical_risk, certificate.n, certificate.settings
     if certificate.method != "holdout":

@@ -19,12 +19,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from pacgibbs.certificates import operations, probes
-from pacgibbs.engine.devices import exact_float32
-from pacgibbs.intake import own_call, rows
+from pacgibbs.intake import own_call
 from pacgibbs.intake.calling import Call, uncompiled
 from pacgibbs.intake.copying import moved, private_copy
-from pacgibbs.intake.source import Block
+from pacgibbs.intake.data import rows
+from pacgibbs.intake.data.source import Block
 from pacgibbs.intake.tally import CUTS
+from pacgibbs.support.precision import exact_float32
 from pacgibbs.support.randomness import seeded, stream
 
 Behaviour = dict[str, Any]

@@ -27,8 +27,8 @@ from pacgibbs.certificates.stored_json import FORMAT
 from pacgibbs.intake import returned
 from pacgibbs.intake.calling import CASTS
 from pacgibbs.intake.copying import evaluated_copy, overrides_modes, private_copy
+from pacgibbs.intake.data.labels import class_names
 from pacgibbs.intake.fresh import Standardised
-from pacgibbs.intake.labels import class_names
 from pacgibbs.intake.user_loss import Loss, in_our_order
 from pacgibbs.support.printing import chance, rounded_up
 

@@ -22,23 +22,21 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from pacgibbs.certificates import behaviour, probes
-from pacgibbs.engine.devices import exact_float32
-from pacgibbs.engine.model import BLOCK
-from pacgibbs.intake import own_call, rows
-from pacgibbs.intake.calling import Call, find_call, rounds_by_batch, uncompiled
-from pacgibbs.intake.copying import evaluated_copy, moved, registered
-from pacgibbs.intake.examples import are_tensors
+from pacgibbs.intake import own_call
+from pacgibbs.intake.calling import Call, find_call, is_light, rounds_by_batch, uncompiled
+from pacgibbs.intake.copying import evaluated_copy, registered
+from pacgibbs.intake.data import rows
+from pacgibbs.intake.data.examples import are_tensors
+from pacgibbs.intake.data.labels import Classes, class_names
+from pacgibbs.intake.data.reading import Findings, Reading, row_sums
+from pacgibbs.intake.data.source import Block
 from pacgibbs.intake.fresh import DECLARE
 from pacgibbs.intake.heads import reading_of
-from pacgibbs.intake.labels import Classes, class_names
-from pacgibbs.intake.module import is_light
-from pacgibbs.intake.problem import Problem
-from pacgibbs.intake.reading import Findings, Reading, row_sums
 from pacgibbs.intake.reads import Reads, address
 from pacgibbs.intake.returned import classes_of, columns_of
-from pacgibbs.intake.source import Block
 from pacgibbs.intake.tally import Count, Tally
 from pacgibbs.intake.user_loss import Loss, require_same_losses
+from pacgibbs.support.precision import BLOCK, exact_float32
 from pacgibbs.support.progress import bar
 from pacgibbs.support.randomness import seeded, stream
 
@@ -181,28 +179,6 @@ def score_held_out(
     return replace(found, behaviour=found.behaviour | {"tensors": are_tensors(first)})
 
 
-def score_trained(problem: Problem, weights: Tensor) -> Scored:
-    """The model with these weights, and the errors that this very model makes on the sample."""
-    index, options, fresh = problem.sample, problem.options, problem.fresh
-    unregistered = (*fresh.unregistered, *problem.unregistered)
-    training = Training(problem.model.layers(weights), options.independent_weights, unregistered)
-    tally = Tally(Classes(problem.names), options.single_output, options.loss)
-    module, data = moved(problem.module(weights), problem.task.device), problem.examples
-    with bar("scoring", len(index), options.progress, "example") as shown:
-        blocks = data.blocks(index)
-        found = score(module, blocks, fresh.call, lambda: data.findings, tally, shown, training)
-    # A buffer that was set here must be stored, even if the state dict leaves it out.
-    saved = module.state_dict().keys()
-    extra = [
-        name
-        for name, buffer in fresh.module.named_buffers()
-        if name not in saved
-        and not (name in fresh.supplied and _equal(buffer, fresh.supplied[name]))
-    ]
-    known = found.behaviour | {"buffers": extra, "tensors": data.were_tensors}
-    return replace(found, model=moved(found.model, "cpu"), behaviour=known)
-
-
 def _numbered(predictions: NDArray[Any]) -> NDArray[Any]:
     """A number for each label, which is the same for True, 1 and 1.0."""
     as_given = predictions.astype(float if predictions.dtype.kind in "biuf" else str)
@@ -238,7 +214,7 @@ def _changes(model: Any, scored: Any, training: Training | None) -> list[str]:
     changed = [
         name
         for name, tensor in registered(scored).items()
-        if name in expected and not _equal(tensor, expected[name])
+        if name in expected and not equal(tensor, expected[name])
     ]
     for name in (name for name in changed if name in buffers):
         raise ValueError(
@@ -252,7 +228,7 @@ def _changes(model: Any, scored: Any, training: Training | None) -> list[str]:
     ]
 
 
-def _equal(one: Tensor, other: Tensor) -> bool:
+def equal(one: Tensor, other: Tensor) -> bool:
     if nn.parameter.is_lazy(other):
         return True
     one, other = (

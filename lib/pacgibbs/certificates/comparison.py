@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from pacgibbs.certificates import behaviour, format_2, weights
 from pacgibbs.certificates.behaviour import Behaviour
-from pacgibbs.intake import own_call, rows
+from pacgibbs.intake import own_call
 from pacgibbs.intake.copying import private_copy
-from pacgibbs.intake.source import Block
+from pacgibbs.intake.data import rows
+from pacgibbs.intake.data.source import Block
 
 Tried = Sequence[tuple[Block, Any]]  # scored examples, each with the outputs that it got
 

@@ -3,12 +3,15 @@
 import math
 import textwrap
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pacgibbs.bounds import kl_inverse
 from pacgibbs.certificates.arithmetic import trained_bound
 from pacgibbs.small_data.holdout_bounds import binomial_tail_bound
 from pacgibbs.support.printing import chance, rounded_up
+
+if TYPE_CHECKING:
+    from pacgibbs.certificates.certificate import Certificate
 
 LEARNED_NOTHING = (
     "The model has learned nothing: it does about as well as one that ignores its inputs. "
@@ -23,7 +26,9 @@ class Explanation(str):
         return str(self)
 
 
-def explained(certificate: Any, headline: str, observed: Mapping[str, Any]) -> Explanation:
+def explained(
+    certificate: "Certificate", headline: str, observed: Mapping[str, Any]
+) -> Explanation:
     risk, n = certificate.empirical_risk, certificate.n
     delta, bound = certificate.delta, certificate.bound
     method, settings = certificate.method, certificate.settings
@@ -53,7 +58,7 @@ def explained(certificate: Any, headline: str, observed: Mapping[str, Any]) -> E
 
 
 def _remedies(
-    certificate: Any, observed: Mapping[str, Any], margin: float, complexity: float
+    certificate: "Certificate", observed: Mapping[str, Any], margin: float, complexity: float
 ) -> Iterator[str]:
     risk, settings = certificate.empirical_risk, certificate.settings
     baseline = observed.get("majority_error")

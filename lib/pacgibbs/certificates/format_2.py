@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from pacgibbs.certificates import probes, weights
 from pacgibbs.certificates.behaviour import call_of, quietly
-from pacgibbs.intake import rows
 from pacgibbs.intake.calling import output_parts
+from pacgibbs.intake.data import rows
 from pacgibbs.intake.own_call import same
 
 _STORED_OUTPUTS = 8192

@@ -16,21 +16,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pacgibbs.annealing.chain import price
 from pacgibbs.annealing.fitting import fit_gaussians
-from pacgibbs.annealing.start import SCALES
 from pacgibbs.annealing.target import Target
 from pacgibbs.bounds import kl_inverse
-from pacgibbs.certificates import checks, training
+from pacgibbs.certificates import training
 from pacgibbs.certificates.certificate import Certificate
-from pacgibbs.certificates.issuing import INDEPENDENT_EXAMPLES, issue_trained, start_assumption
+from pacgibbs.certificates.issuing import INDEPENDENT_EXAMPLES
+from pacgibbs.certificates.trained import issue_trained, score_trained, start_assumption
 from pacgibbs.certificates.units import Units, units_of
 from pacgibbs.engine.streams import on_device
-from pacgibbs.intake.examples import gathered
+from pacgibbs.intake.data.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, Problem, prepared
 from pacgibbs.intake.user_loss import Loss
 from pacgibbs.support.arguments import explained
+from pacgibbs.support.prices import SCALES, price
 from pacgibbs.support.progress import Forecast, bar, ticking
 from pacgibbs.support.randomness import stream
 from pacgibbs.support.validation import one_confidence, positive, whole_number
@@ -115,7 +115,16 @@ def certify_gaussian(
     epochs = None if epochs is None else whole_number("epochs", epochs, least=1)
     steps = None if posterior_steps is None else whole_number("posterior_steps", posterior_steps)
 
-    options = Options.among(locals())
+    options = Options(
+        prior_ratio=prior_ratio,
+        independent_weights=independent_weights,
+        classes=classes,
+        standardise=standardise,
+        single_output=single_output,
+        device=device,
+        progress=progress,
+        loss=loss,
+    )
     examples, generator = gathered(data, independent_examples, progress), stream(seed, "gaussian")
     with prepared(factory, examples, options, generator) as problem:
         n, others, draw = len(problem.sample), problem.prior_sample, stream(seed, "the draw")
@@ -141,7 +150,7 @@ def certify_gaussian(
             else _one_scale(search, centre, scales, draw)
         )
         # The draw is in float64. Rounding it to the model's precision is a step of the hypothesis.
-        scored = checks.score_trained(problem, units.apply(drawn.weights))
+        scored = score_trained(problem, units.apply(drawn.weights))
 
     source = f"{len(others):,} other examples" if learned else "no examples"
     settings = {"posterior_steps": steps, "epochs": epochs, "lr": lr, "seed": seed}

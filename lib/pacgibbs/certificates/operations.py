@@ -19,8 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pacgibbs.certificates.weights import raw_bytes
-from pacgibbs.intake import rows
 from pacgibbs.intake.calling import Call, output_parts
+from pacgibbs.intake.data import rows
 from pacgibbs.intake.reads import storage_of
 
 # Ways out of torch that are no operation.

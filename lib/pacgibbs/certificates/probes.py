@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
-from pacgibbs.intake import rows, tables
-from pacgibbs.intake.rows import Inputs
+from pacgibbs.intake.data import rows, tables
+from pacgibbs.intake.data.rows import Inputs
 
 Outline = dict[str, Any]
 Numbers = Callable[[Outline, tuple[int, int]], NDArray[Any]]  # for one column, in this shape

@@ -3,22 +3,24 @@
 import base64
 import platform
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pacgibbs.certificates import arithmetic, checks
-from pacgibbs.intake.examples import gathered
-from pacgibbs.intake.labels import Classes
-from pacgibbs.intake.problem import scored_rows
+from pacgibbs.intake.data.examples import gathered, scored_rows
+from pacgibbs.intake.data.labels import Classes
 from pacgibbs.intake.returned import classes_of
 from pacgibbs.intake.tally import Tally
 from pacgibbs.intake.user_loss import Loss
 from pacgibbs.small_data.holdout_bounds import level_counts
 from pacgibbs.support.progress import bar
 from pacgibbs.support.version import VERSION
+
+if TYPE_CHECKING:
+    from pacgibbs.certificates.certificate import Certificate
 
 
 def provenance_of(scored: checks.Scored, sample: Tensor | None, examples: int) -> dict[str, Any]:
@@ -59,7 +61,7 @@ def _marked(rows: Tensor, count: int) -> str:
     return base64.b64encode(np.packbits(bits).tobytes()).decode()
 
 
-def rescored(certificate: Any, model: Any, data: Any, loss: Loss | None) -> checks.Scored:
+def rescored(certificate: "Certificate", model: Any, data: Any, loss: Loss | None) -> checks.Scored:
     """`model` on the rows that were scored. Raises unless `data` has them."""
     known, settings = certificate.provenance, certificate.settings
     if ("loss" in settings) != (loss is not None):
@@ -102,7 +104,7 @@ def _require_data(known: Mapping[str, Any], digests: Mapping[str, str], ordered:
         )
 
 
-def difference(certificate: Any, found: checks.Scored) -> str:
+def difference(certificate: "Certificate", found: checks.Scored) -> str:
     """How this scoring differs from the certificate's, if it does."""
     count, has_loss = found.count, bool(found.tally.loss)
     risk, stated = count.total / count.n, certificate.empirical_risk

@@ -8,14 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from pacgibbs.bounds import gibbs_budget, gibbs_complexity
-from pacgibbs.certificates import checks
 from pacgibbs.certificates.certificate import Certificate
-from pacgibbs.certificates.issuing import INDEPENDENT_EXAMPLES, issue_trained
+from pacgibbs.certificates.issuing import INDEPENDENT_EXAMPLES
+from pacgibbs.certificates.trained import issue_trained, score_trained
 from pacgibbs.certificates.training import default_epochs, steps_of
 from pacgibbs.engine.chains import Batch, Chain, sample
 from pacgibbs.engine.objective import Setting, TaskNu, nu_of, objective_of
+from pacgibbs.intake.data.examples import gathered
 from pacgibbs.intake.digest import name_of
-from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, Problem, prepared
 from pacgibbs.intake.seen import SEEN, require_unseen
@@ -94,7 +94,15 @@ def certify_gibbs(
     if prior_alpha is not None and not prior_ratio:
         raise ValueError("prior_alpha needs a prior_ratio above 0")
 
-    options = Options.among(locals())
+    options = Options(
+        prior_ratio=prior_ratio,
+        independent_weights=independent_weights,
+        classes=classes,
+        standardise=standardise,
+        single_output=single_output,
+        device=device,
+        progress=progress,
+    )
     examples, generator = gathered(data, independent_examples, progress), stream(seed, "gibbs")
     unseen = require_unseen(measure, examples) if prior_ratio else []
     with prepared(factory, examples, options, generator) as problem:
@@ -108,7 +116,7 @@ def certify_gibbs(
         h, complexity, cautions = _sampled(setting, nu, alpha, prior_alpha, epochs, seed, progress)
         if (budget := float(gibbs_budget(complexity, len(own), delta))) < 0:
             raise SamplingError(NEGATIVE_BUDGET.format(f" ({budget:.3g})"))
-        scored = checks.score_trained(problem, h)
+        scored = score_trained(problem, h)
 
     declared = (
         "The caller declared that the buffers and frozen weights are independent of the data."
@@ -176,15 +184,23 @@ def _sampled(
     start, second_start = setting.start("posterior"), setting.initial("second start")
     h = draw(setting.chain("posterior", alpha, f"{seed} posterior"))
     second = draw(setting.chain("posterior", alpha, f"{seed} second", second_start))
-    h_prime, of_prior = setting.initial("uniform draw"), []
+    h_prime, prior_nu, prior_nu_prime = setting.initial("uniform draw"), 0.0, 0.0
     if prior_alpha is not None:
         h_prime = draw(setting.chain("prior", prior_alpha, f"{seed} prior"))
-        of_prior = [prior_alpha, whole(h, other), whole(h_prime, other)]
+        prior_nu, prior_nu_prime = whole(h, other), whole(h_prime, other)
     at_h, at_second, at_prime = (whole(each, own) for each in (h, second, h_prime))
     risks = [float(setting.task.all_scores(each)[0].on(own).error.mean()) for each in (h, second)]
     cautions = disagreement(alpha * (at_h - at_second), risks[0], risks[1], len(h))
     cautions += stillness(float((h - start).norm()), float((second_start - start).norm()))
-    return h, gibbs_complexity(alpha, at_h, at_prime, *of_prior), cautions
+    complexity = gibbs_complexity(
+        alpha=alpha,
+        nu=at_h,
+        nu_prime=at_prime,
+        prior_alpha=prior_alpha or 0,
+        prior_nu=prior_nu,
+        prior_nu_prime=prior_nu_prime,
+    )
+    return h, complexity, cautions
 
 
 def _draw(

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from pacgibbs.certificates.units import Units
 from pacgibbs.engine.losses import CLASSIFICATION
-from pacgibbs.engine.model import BLOCK
 from pacgibbs.engine.streams import on_device
 from pacgibbs.intake.copying import private_copy, registered
 from pacgibbs.intake.problem import Problem
 from pacgibbs.intake.reads import Reads
 from pacgibbs.sampler import BATCH_SIZE
+from pacgibbs.support.precision import BLOCK
 from pacgibbs.support.progress import Forecast, bar
 from pacgibbs.support.randomness import seeded, stream
 

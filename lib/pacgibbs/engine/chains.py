@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pacgibbs.engine.streams import CountedStreams, OwnStreams
 from pacgibbs.protocols import Schedule
-from pacgibbs.sampler import BATCH_SIZE, langevin_chain, search_step_size
+from pacgibbs.sampler import BATCH_SIZE, langevin_chain, later_epochs, search_step_size
 from pacgibbs.support.randomness import seed_of, stream
 
 
@@ -77,19 +77,18 @@ def sample(
             Draw(chain.start, draw.step_size, draw.trials)
             for chain, draw in zip(chains, draws, strict=True)
         ]
-    first = 2 if schedule.keeps_trial else 1  # the next epoch to run
     active = {}
     for i, draw in enumerate(draws):
         if draw.diverged_in:
             continue
-        last = first - 1 if draw.step_size else epochs  # one that takes no step stays where it is
+        last = schedule.first_epoch - 1 if draw.step_size else epochs  # with no step it stays put
         draws[i] = replace(
             draw, snapshots={e: draw.weights for e in sorted(snapshots) if e <= last}
         )
         if draw.step_size:
             active[i] = draws[i]
     if active:
-        ends = _continue(objective, chains, active, schedule, range(first, epochs + 1), snapshots)
+        ends = _continue(objective, chains, active, schedule, epochs, snapshots)
         draws = [ends.get(i, draw) for i, draw in enumerate(draws)]
     return draws
 
@@ -99,19 +98,23 @@ def _continue(
     chains: Sequence[Chain],
     draws: Mapping[int, Draw],
     schedule: Schedule,
-    epochs: range,
+    epochs: int,
     snapshots: Collection[int],
 ) -> dict[int, Draw]:
     """The epochs after the search. On a GPU, nothing here is done chain by chain, or waits."""
-    weights, kept = torch.stack([draw.weights for draw in draws.values()]), {}
+    start = weights = torch.stack([draw.weights for draw in draws.values()])
+    kept = {}
     cohort = _Cohort(chains, list(draws), weights)
     sizes = weights.new_tensor([[draw.step_size] for draw in draws.values()], dtype=torch.float64)
     diverged_in = torch.zeros(len(weights), dtype=torch.long, device=weights.device)
-    for epoch in epochs:
-        step_size = (sizes * schedule.decay(epoch)).to(weights.dtype)
+
+    def one_epoch(epoch: int, weights: Tensor, step_size: Tensor) -> Tensor:
         moved, means = cohort.epoch(objective, weights, step_size, [f"epoch {epoch}"])
-        weights = moved.where(diverged_in[:, None] == 0, weights)
-        diverged_in = diverged_in.where((diverged_in > 0) | means.isfinite(), epoch)
+        moved = moved.where(diverged_in[:, None] == 0, weights)
+        diverged_in.masked_fill_((diverged_in == 0) & ~means.isfinite(), epoch)
+        return moved
+
+    for epoch, weights in later_epochs(one_epoch, start, sizes, schedule, epochs):
         if epoch in snapshots:
             kept[epoch] = weights
         if weights.is_cpu and diverged_in.all():

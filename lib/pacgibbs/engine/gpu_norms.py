@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from pacgibbs.measures import Hypotheses
+from pacgibbs.hypotheses import Hypotheses
 
 MOST_LAYERS = 16
 

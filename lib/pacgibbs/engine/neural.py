@@ -1,18 +1,15 @@
-"""NEURAL at scale: quick layers, many predictors side by side, and a training that can resume."""
+"""A trained NEURAL at scale: quick layers, many predictors side by side, and its arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
-from itertools import zip_longest
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pacgibbs.checkpoints import resumable
-from pacgibbs.engine import graphs
-from pacgibbs.engine.backends.dense import frozen_linear, linear
-from pacgibbs.predictor import Layer, Predictor, Snapshots, Training, hidden_layers, perceptron
+from pacgibbs.engine.backends.dense import Layer, frozen_linear
+from pacgibbs.predictor import Predictor
 from pacgibbs.support.files import Arrays
 
 _BLOCK = 16
@@ -25,21 +22,21 @@ class InBlocks(Predictor):
 
     def from_features(self, features: Tensor) -> Tensor:
         padded = functional.pad(features, (0, 0, 0, -len(features) % _BLOCK))
-        gaps = [perceptron(block, self._hidden, self.layers) for block in padded.split(_BLOCK)]
+        gaps = [Predictor.from_features(self, block) for block in padded.split(_BLOCK)]
         return torch.cat(gaps)[: len(features)]
+
+    def affine(self, number: int, features: Tensor) -> Tensor:
+        return self._hidden[number](features)
 
     @cached_property
     def _hidden(self) -> list[Layer]:
-        pairs = zip(self.layers[:-2:2], self.layers[1:-2:2], strict=True)
-        return [frozen_linear(matrix, bias, _BLOCK) for matrix, bias in pairs]
+        return [frozen_linear(matrix, bias, _BLOCK) for matrix, bias in self.pairs[:-1]]
 
 
 class _Stacked(Predictor):
-    def from_features(self, features: Tensor) -> Tensor:
-        def stacked_linear(inputs: Tensor, matrices: Tensor, biases: Tensor) -> Tensor:
-            return torch.baddbmm(biases[:, None], inputs, matrices.mT)
-
-        return perceptron(features, hidden_layers(self.layers, stacked_linear), self.layers)
+    def affine(self, number: int, features: Tensor) -> Tensor:
+        matrices, biases = self.pairs[number]
+        return torch.baddbmm(biases[:, None], features, matrices.mT)
 
 
 def side_by_side(predictors: Sequence[Predictor]) -> Predictor:
@@ -60,57 +57,3 @@ def predictor_from(arrays: Mapping[str, Any], device: torch.device | str = "cpu"
     tensors = {name: torch.tensor(array, device=device) for name, array in arrays.items()}
     layers = [tensors[f"layer_{i}"] for i in range(len(tensors) - 2)]
     return InBlocks(tensors["scale"], tensors["shift"], layers)
-
-
-def training_of(
-    weights: Snapshots,
-    gaps: Tensor,
-    generator: torch.Generator,
-    stoppings: Sequence[torch.Generator | None],
-    *,
-    lr: float,
-    **shape: Any,
-) -> Training:
-    """With Adam, in a form whose step a GPU can replay."""
-    adam = partial(graphs.adam, lr=lr)
-    return Training(weights, gaps, generator, stoppings, optimiser=adam, linear=linear, **shape)
-
-
-def train_together(
-    trainings: Sequence[Training], epochs: int, tick: Callable[[], object] = lambda: None
-) -> None:
-    """One training's steps are too small to fill a GPU, so each has a lane and they take turns."""
-    device = trainings[0].gaps.device
-    steps = [_in_its_lane(each) for each in trainings]
-    names = "trained", "mean", "variance", "optimiser", "generator", "errors", "best"
-    state = {
-        f"{name} {i}": getattr(each, name) for i, each in enumerate(trainings) for name in names
-    }
-    for _ in resumable(epochs, **state):
-        orders = [each.batches() for each in trainings]
-        graphs.join_lanes(device)
-        for batches in zip_longest(*orders):
-            for step, batch in zip(steps, batches, strict=True):
-                if batch is not None:
-                    step(batch)
-        graphs.join_lanes(device)
-        for each in trainings:
-            each.validate()
-        tick()
-
-
-def _in_its_lane(training: Training) -> Callable[[Tensor], None]:
-    device = training.gaps.device
-    lane, slot = graphs.lane(device), graphs.Slot(device)
-    captured = graphs.Captured(
-        lambda: training.step(slot.value),
-        lambda: [training.mean, training.variance, *graphs.state_of(training.optimiser)],
-        device,
-    )
-
-    def step(batch: Tensor) -> None:
-        with lane:
-            slot.put(batch)
-            captured()
-
-    return step

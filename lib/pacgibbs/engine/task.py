@@ -17,7 +17,8 @@ from pacgibbs.engine.devices import following
 from pacgibbs.engine.gpu_norms import MOST_LAYERS, OnGpu
 from pacgibbs.engine.model import Model
 from pacgibbs.engine.model.paper import PaperModel
-from pacgibbs.measures import Hypotheses, Measure
+from pacgibbs.hypotheses import Hypotheses
+from pacgibbs.measures import Measure
 from pacgibbs.protocols import Protocol
 
 # ν for each row of the weights, given each row's reference.
@@ -117,16 +118,27 @@ class Task:
         """A measure's value in a bound: on the whole sample `index`, where the network has
         `scores`. It is in float64 if the measure allows, since α multiplies it.
         """
+        return self.measurer(weights, reference, index, protocol, scores, test_scores)(measure)
+
+    def measurer(
+        self,
+        weights: Tensor,
+        reference: Tensor,
+        index: Tensor,
+        protocol: Protocol,
+        scores: Scores | None = None,
+        test_scores: Scores | None = None,
+    ) -> Callable[[Measure], float]:
+        """`whole` for several measures, which share one forward pass, and so must not free it."""
         if self.plain is not self:
             weights, reference = self.model.as_used(torch.stack([weights, reference])).detach()
-            return self.plain.whole(
-                measure, weights, reference, index, protocol, scores, test_scores
-            )
+            return self.plain.measurer(weights, reference, index, protocol, scores, test_scores)
         model, x, labels = self.model, self.train.inputs, self.train.labels[index]
         known = cache(lambda: scores or self.scores(weights, self.train, index))
         tested = cache(lambda: test_scores or self.scores(weights, self.test_set))
 
-        def value(dtype: torch.dtype) -> float:
+        @cache
+        def hypothesis(dtype: torch.dtype) -> Hypotheses:
             def logits(row: Tensor) -> Tensor:
                 kept = known().logits[None].to(row.dtype)
                 return model.known_logits(kept, row, x, index[None]).to(dtype)
@@ -137,19 +149,25 @@ class Task:
             row = model.in_use(weights).detach().to(dtype)[None].requires_grad_()
             layers, through = self.through_layers(row)
             own = cache(partial(logits, through))
-            h = self.hypotheses(
-                *(row, reference.to(dtype)[None], index[None], protocol, test_risk),
+            return self.hypotheses(
+                row,
+                reference.to(dtype)[None],
+                index[None],
+                protocol,
+                test_risk,
                 risk=cache(lambda: model.losses.smooth(own()[0], labels).mean(0, True)),
                 logits=own,
                 layers=layers,
             )
-            return float(value_of(measure, h).detach())
 
-        with torch.enable_grad(), twice_differentiable():
-            try:
-                return value(torch.float64)
-            except RuntimeError:  # the measure multiplies by float32 matrices of its own
-                return value(weights.dtype)
+        def value(measure: Measure) -> float:
+            with torch.enable_grad(), twice_differentiable():
+                try:
+                    return float(value_of(measure, hypothesis(torch.float64)).detach())
+                except RuntimeError:  # the measure multiplies by float32 matrices of its own
+                    return float(value_of(measure, hypothesis(weights.dtype)).detach())
+
+        return value
 
     def test_batch(self, batch: Batch) -> Tensor:
         return batch.streams.integers(len(self.test_set.labels), batch.examples.shape[1])

@@ -24,7 +24,7 @@ from pacgibbs.data import Data, load
 from pacgibbs.engine.neural import predictor_from
 from pacgibbs.experiments import features
 from pacgibbs.experiments.feature_family import PREPARATIONS, USUAL_DESIGN, Design, Preparation
-from pacgibbs.intake.examples import gathered
+from pacgibbs.intake.data.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, prepared
 from pacgibbs.predictor import neural_measure

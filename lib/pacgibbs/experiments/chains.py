@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -24,16 +24,19 @@ from pacgibbs.engine.objective import (
     summary,
 )
 from pacgibbs.engine.task import Task, roughened
-from pacgibbs.gibbs import anchor_and_start
+from pacgibbs.gibbs import anchor_and_start, distance, is_ideal
 from pacgibbs.predictor import Predictor, neural_measure
 from pacgibbs.protocols import PROTOCOLS
 from pacgibbs.support.randomness import stream
+
+if TYPE_CHECKING:
+    from pacgibbs.experiments.runs import ChainRun, PredictorRun, SgdRun
 
 _TRIALS = 3  # step sizes at once, for chains whose cost is in reading a predictor
 
 
 def run_chains(
-    runs: Sequence[Any], inputs: Mapping[Run, Arrays], device: torch.device
+    runs: Sequence["ChainRun"], inputs: Mapping[Run, Arrays], device: torch.device
 ) -> list[Outcome]:
     """Sample one family of chains together. Their weights come back too, but are not kept."""
     first, task, protocol = runs[0], runs[0].task(device), PROTOCOLS[runs[0].protocol]
@@ -43,22 +46,24 @@ def run_chains(
     for run in runs:
         setting = _setting(run, run.m, task)
         nu, start = _nu(run, predictors), None
-        if run.variant:
+        if run.variant and run.sgd:
             h_sgd = torch.from_numpy(inputs[run.sgd]["weights"]).to(device)
             f, reference = partial(setting.value, nu), setting.initial("reference")
             anchor, start = anchor_and_start(f, run.variant, h_sgd, reference, protocol)
-            nu, start = replace(nu, anchor=anchor), h_sgd if run.measure == "gap" else start
+            nu = replace(nu, anchor=anchor)
+            if is_ideal(run.measure, run.variant):
+                start = h_sgd
         settings.append(setting)
         nus.append(nu)
         chains.append(setting.chain(run.role, run.description["alpha"], run.key, start))
 
     together = _batched(nus, chains[0].start)
     if len(predictors) > 1:
-        owners = [list(predictors).index(run.predictor) for run in runs]
+        owners = [list(predictors).index(run.predictor) for run in runs if run.predictor]
         objective = _of_many_predictors(list(predictors.values()), owners, together)
     else:
         objective = objective_of(together, settings, chains, all(run.is_rough for run in runs))
-    if first.variant and first.measure == "gap":  # the paper's ideal case bounds h_SGD itself
+    if is_ideal(first.measure, first.variant):
         ends = [Draw(chain.start) for chain in chains]
     else:
         ends = sample(
@@ -72,7 +77,7 @@ def run_chains(
     return list(map(_outcome, runs, settings, nus, chains, ends))
 
 
-def run_sgd(runs: Sequence[Any], device: torch.device) -> list[Outcome]:
+def run_sgd(runs: Sequence["SgdRun"], device: torch.device) -> list[Outcome]:
     """Train each for a random number of epochs. All go on together, and each keeps its own last."""
     task, schedule = runs[0].task(device), PROTOCOLS[runs[0].protocol].schedule
     chains, lengths, outcomes = [], [], []
@@ -97,7 +102,7 @@ def run_sgd(runs: Sequence[Any], device: torch.device) -> list[Outcome]:
     return outcomes
 
 
-def _nu(run: Any, predictors: Mapping[Run, Predictor]) -> TaskNu:
+def _nu(run: "ChainRun", predictors: Mapping["PredictorRun", Predictor]) -> TaskNu:
     protocol = PROTOCOLS[run.protocol]
     if not run.predictor:
         given = run.custom.function if run.custom else run.measure
@@ -125,12 +130,12 @@ def _of_many_predictors(
         gaps = predict(
             seated.index_copy(0, seats, weights).view(len(predictors), -1, weights.shape[1])
         )
-        return (gaps.flatten().index_select(0, seats) - anchors[batch.chains]).abs()
+        return distance(gaps.flatten().index_select(0, seats), anchors[batch.chains])
 
     return objective
 
 
-def _setting(run: Any, m: int, task: Task) -> Setting:
+def _setting(run: "ChainRun | SgdRun", m: int, task: Task) -> Setting:
     """A data set's name and a seed name all that their runs share."""
     order = torch.randperm(run.data.examples, generator=stream(run.data.name, run.seed, "split"))
     order = order.to(task.device)
@@ -147,7 +152,7 @@ def _batched(nus: Sequence[TaskNu], like: Tensor) -> TaskNu:
     return replace(nus[0], **given)  # type: ignore[arg-type]
 
 
-def _outcome(run: Any, setting: Setting, nu: TaskNu, chain: Chain, end: Draw) -> Outcome:
+def _outcome(run: "ChainRun", setting: Setting, nu: TaskNu, chain: Chain, end: Draw) -> Outcome:
     values = {}
     if not end.diverged_in:
         values = setting.measured(nu, end.weights, chain.start, run.role)

@@ -1,22 +1,26 @@
 """Carrying out the zoo's trainings, and fitting predictors to their snapshots."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from pacgibbs import network
 from pacgibbs.campaign.run import Arrays, Outcome, Run
-from pacgibbs.engine.neural import InBlocks, arrays_of, train_together, training_of
+from pacgibbs.engine.neural import InBlocks, arrays_of
+from pacgibbs.engine.neural_training import Snapshots, TrainedPredictor, Training, train_together
 from pacgibbs.engine.objective import summary
 from pacgibbs.engine.zoo import train_zoo, training_size
-from pacgibbs.predictor import Snapshots, TrainedPredictor, balancing_weights
+from pacgibbs.predictor import balancing_weights
 from pacgibbs.protocols import PROTOCOLS
 from pacgibbs.support.randomness import stream
 
+if TYPE_CHECKING:
+    from pacgibbs.experiments.runs import PredictorRun, ZooRun
 
-def run_zoo(runs: Sequence[Any], device: torch.device) -> list[Outcome]:
+
+def run_zoo(runs: Sequence["ZooRun"], device: torch.device) -> list[Outcome]:
     first, keys, outcomes = runs[0], [run.key for run in runs], []
     size = training_size(first.validation_ratio, first.data.examples)
     protocol = PROTOCOLS[first.protocol]
@@ -34,7 +38,7 @@ def run_zoo(runs: Sequence[Any], device: torch.device) -> list[Outcome]:
 
 
 def run_predictors(
-    runs: Sequence[Any], inputs: Mapping[Run, Arrays], device: torch.device
+    runs: Sequence["PredictorRun"], inputs: Mapping[Run, Arrays], device: torch.device
 ) -> list[Outcome]:
     """Fit predictors to one zoo, and compare each with the best constant on unseen trainings."""
 
@@ -44,11 +48,13 @@ def run_predictors(
     seen = [inputs[need] for need in runs[0].needs if not need.held_out]
     unseen = [inputs[need] for need in runs[0].needs if need.held_out]
     weights, gaps = _snapshots(seen, device), joined(seen, "gaps")
-    families: dict[Any, list[Any]] = {}  # both ways of stopping share one training
+    families: dict[
+        PredictorRun, list[PredictorRun]
+    ] = {}  # both ways of stopping share one training
     for run in runs:
         families.setdefault(run.family, []).append(run)
     trainings = [
-        training_of(
+        Training(
             weights,
             gaps,
             stream(first.key, device=device),

@@ -76,7 +76,8 @@ def corollary_4(chains: pd.DataFrame, delta: float, clips: bool = True) -> pd.Da
     The paper `clips` a negative budget to 0. Otherwise such a row has no bound.
     """
     rows = chains[(chains.role == "posterior") & (chains.prior_ratio == 0)]
-    return _with_bound(rows, gibbs_complexity(rows.alpha, rows.nu, rows.uniform_nu), delta, clips)
+    complexity = gibbs_complexity(alpha=rows.alpha, nu=rows.nu, nu_prime=rows.uniform_nu)
+    return _with_bound(rows, complexity, delta, clips)
 
 
 def corollary_5(
@@ -89,7 +90,14 @@ def corollary_5(
 
 def learned_complexity(p: pd.DataFrame) -> pd.Series:
     """Corollary 5's c, for each pair of a posterior and a prior."""
-    return gibbs_complexity(p.alpha, p.nu, p.nu_prime, p.alpha_prime, p.prior_nu, p.prior_nu_prime)
+    return gibbs_complexity(
+        alpha=p.alpha,
+        nu=p.nu,
+        nu_prime=p.nu_prime,
+        prior_alpha=p.alpha_prime,
+        prior_nu=p.prior_nu,
+        prior_nu_prime=p.prior_nu_prime,
+    )
 
 
 def _with_bound(

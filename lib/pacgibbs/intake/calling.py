@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pacgibbs.intake import rows
+from pacgibbs.intake.data import rows
+from pacgibbs.intake.data.rows import Inputs
 from pacgibbs.intake.reads import Reads
-from pacgibbs.intake.rows import Inputs
 
 # In the order in which they are tried. The inputs are converted only if the call fails without.
 CASTS = {
@@ -25,6 +25,8 @@ CASTS = {
     "untouched": "",
 }
 _USUAL_FLOAT = torch.empty(0)  # made once, so that it is none of a model's operations
+SMALL = 100_000  # weights. A larger model gains nothing from running beside others.
+_LIGHT = nn.Linear, nn.BatchNorm1d, nn.LayerNorm
 _SCORE_KEYS = ("logits", "logit", "scores", "out", "output")
 
 
@@ -195,3 +197,13 @@ def as_matrix(outputs: Any, count: int) -> Tensor:
             f"not the shape {tuple(outputs.shape)}"
         )
     return outputs.reshape(count, -1)
+
+
+def is_light(model: Any, inputs: Any) -> bool:
+    """A small module on a table, whose only layers with weights are dense or normalising."""
+    if not isinstance(model, nn.Module) or getattr(inputs, "ndim", 0) != 2:
+        return False
+    if sum(each.numel() for each in model.parameters()) > SMALL:
+        return False
+    weighted = [part for part in model.modules() if next(part.parameters(False), None) is not None]
+    return bool(weighted) and all(type(part) in _LIGHT for part in weighted)

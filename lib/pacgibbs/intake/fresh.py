@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pacgibbs.intake import rows
 from pacgibbs.intake.calling import Call, as_matrix, find_call, output_parts
 from pacgibbs.intake.copying import (
     copy_on,
@@ -17,10 +16,11 @@ from pacgibbs.intake.copying import (
     registered,
     stop_training,
 )
+from pacgibbs.intake.data import rows
+from pacgibbs.intake.data.rows import Inputs
 from pacgibbs.intake.heads import reading_of
 from pacgibbs.intake.own_call import same
 from pacgibbs.intake.reads import Reads
-from pacgibbs.intake.rows import Inputs
 
 Factory = Callable[[], nn.Module]
 DECLARE = "If they owe nothing to the data, pass independent_weights=True."

@@ -13,10 +13,10 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from pacgibbs.engine.model import BLOCK
-from pacgibbs.intake import rows
+from pacgibbs.intake.data import rows
+from pacgibbs.intake.data.rows import Inputs
 from pacgibbs.intake.own_call import same
-from pacgibbs.intake.rows import Inputs
+from pacgibbs.support.precision import BLOCK
 
 MEMORY = 4 * 2**30  # in bytes. If the outputs need more, they are computed at every step instead.
 _TRIAL = 4

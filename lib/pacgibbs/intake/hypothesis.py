@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pacgibbs.engine.task import Split, Task, twice_differentiable
-from pacgibbs.intake import rows
+from pacgibbs.hypotheses import Hypotheses
 from pacgibbs.intake.calling import Call, uncompiled
 from pacgibbs.intake.copying import moved, private_copy, registered, view_of
+from pacgibbs.intake.data import rows
 from pacgibbs.intake.fresh import Fresh, build
 from pacgibbs.intake.heads import Head, head_of
 from pacgibbs.intake.module import ModuleModel, Way
 from pacgibbs.intake.selection import with_measured
 from pacgibbs.intake.ways import Truth, truth_of, way_for
-from pacgibbs.measures import Hypotheses
 from pacgibbs.protocols import PROTOCOLS
 from pacgibbs.support.arguments import explained
 from pacgibbs.support.randomness import seeded, stream

@@ -14,18 +14,17 @@ from pacgibbs.engine.backends import choose_backend
 from pacgibbs.engine.losses import CLASSIFICATION, Losses
 from pacgibbs.engine.model import Model
 from pacgibbs.engine.model.paper import PaperModel
-from pacgibbs.intake import frozen, rows
+from pacgibbs.intake import frozen
 from pacgibbs.intake.calling import Call
 from pacgibbs.intake.copying import private_copy, registered, stop_training
+from pacgibbs.intake.data import rows
+from pacgibbs.intake.data.rows import Inputs
 from pacgibbs.intake.fresh import redraw
 from pacgibbs.intake.frozen import Remembered
 from pacgibbs.intake.heads import Head
 from pacgibbs.intake.in_use import Masks, fold, tensors_in_use
-from pacgibbs.intake.rows import Inputs
 from pacgibbs.support.randomness import seeded, stream
 
-SMALL = 100_000  # weights. A larger model gains nothing from running beside others.
-_LIGHT = nn.Linear, nn.BatchNorm1d, nn.LayerNorm
 # Its name varies with torch's version. If none is found, the gradients differ and copies are used.
 _RECOMPUTING = {n: f for n, f in vars(checkpoint).items() if "without_reentrant_generator" in n}
 _REUSING = nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention
@@ -270,16 +269,6 @@ class FastModuleModel(PaperModel, ModuleModel):
     def __init__(self, module: nn.Module) -> None:
         ModuleModel.__init__(self, module, Call("floats"))
         PaperModel.__init__(self, choose_backend(self.device.type))
-
-
-def is_light(model: Any, inputs: Any) -> bool:
-    """A small module on a table, whose only layers with weights are dense or normalising."""
-    if not isinstance(model, nn.Module) or getattr(inputs, "ndim", 0) != 2:
-        return False
-    if sum(each.numel() for each in model.parameters()) > SMALL:
-        return False
-    weighted = [part for part in model.modules() if next(part.parameters(False), None) is not None]
-    return bool(weighted) and all(type(part) in _LIGHT for part in weighted)
 
 
 def _fixed_entries(module: nn.Module, trainable: dict[str, nn.Parameter]) -> Tensor | None:

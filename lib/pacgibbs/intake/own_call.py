@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pacgibbs.intake import rows, tables
 from pacgibbs.intake.calling import Call, output_parts
 from pacgibbs.intake.copying import evaluate_all, modules_in, overrides_modes, registered
-from pacgibbs.intake.reading import Regrouping
-from pacgibbs.intake.source import Block
+from pacgibbs.intake.data import rows, tables
+from pacgibbs.intake.data.reading import Regrouping
+from pacgibbs.intake.data.source import Block
 
 SPOTS = 200  # examples that are tried alone
 _BY_BATCH = (

@@ -2,33 +2,35 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pacgibbs.engine.devices import choose_device, exact_float32
+from pacgibbs.engine.devices import choose_device
 from pacgibbs.engine.losses import CLASSIFICATION
 from pacgibbs.engine.task import Split, Task
 from pacgibbs.engine.traits import Traits
-from pacgibbs.intake import own_call, returned, rows, tables
+from pacgibbs.intake import own_call, returned
 from pacgibbs.intake.calling import Call, rounds_by_batch, uncompiled
 from pacgibbs.intake.copying import evaluated_copy, moved, private_copy
-from pacgibbs.intake.examples import Examples
+from pacgibbs.intake.data import rows, tables
+from pacgibbs.intake.data.examples import Examples, split_order
+from pacgibbs.intake.data.labels import Classes, Labels, class_names, is_numbers
+from pacgibbs.intake.data.source import Block
 from pacgibbs.intake.fresh import Factory, Fresh, Standardised, build
 from pacgibbs.intake.heads import READINGS, head_of
-from pacgibbs.intake.labels import Classes, Labels, class_names, is_numbers
 from pacgibbs.intake.module import ModuleModel
-from pacgibbs.intake.source import Block
 from pacgibbs.intake.stand_ins import losses_for
 from pacgibbs.intake.tally import not_finite
 from pacgibbs.intake.user_loss import Loss, in_our_order, require_same_losses
 from pacgibbs.intake.ways import model_of
 from pacgibbs.sampler import BATCH_SIZE
+from pacgibbs.support.precision import exact_float32
 from pacgibbs.support.progress import bar
 from pacgibbs.support.randomness import seeded, stream
 from pacgibbs.support.validation import checked, one_of
@@ -48,12 +50,6 @@ class Options:
     device: str = "cpu"
     progress: bool = False
     loss: Loss | None = None
-
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any], **others: Any) -> "Options":
-        """From a public call's arguments, which have these names."""
-        given = {each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
-        return cls(**given | others)
 
     def __post_init__(self) -> None:
         checked("prior_ratio", self.prior_ratio, "lie in [0, 1)", lambda x: (x >= 0) & (x < 1))
@@ -211,17 +207,6 @@ def suits_gpu(factory: Factory, examples: Examples, options: Options, chains: in
     # The count leaves out some layers, such as recurrent ones, which use each weight at least once.
     each = max(counter.get_total_flops() / rows.count_of(few), 2 * weights)
     return 3 * BATCH_SIZE * chains * each >= _GPU_FLOP
-
-
-def split_order(count: int, generator: torch.Generator) -> Tensor:
-    """The prior takes the first of these. The order never depends on the examples."""
-    return torch.randperm(count, generator=generator)
-
-
-def scored_rows(count: int, scored: int, seed: int, method: str) -> Tensor:
-    """The rows that a certificate of this method and seed scores."""
-    with seeded(generator := stream(seed, method)):
-        return split_order(count, generator)[count - scored :]
 
 
 def targets_of(examples: Examples, classes: Classes, outputs: int, loss: Loss | None) -> Tensor:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pacgibbs.intake import rows, tables
 from pacgibbs.intake.calling import Call
-from pacgibbs.intake.labels import Labels, declared_classes
-from pacgibbs.intake.tables import Names
+from pacgibbs.intake.data import rows, tables
+from pacgibbs.intake.data.labels import Labels, declared_classes
+from pacgibbs.intake.data.tables import Names
 
 
 @dataclass(frozen=True)

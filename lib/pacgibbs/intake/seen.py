@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from pacgibbs.intake.examples import Examples
-from pacgibbs.intake.reading import row_digests
+from pacgibbs.intake.data.examples import Examples
+from pacgibbs.intake.data.reading import row_digests
 
 _LEARNED_PRIOR = (
     "A prior that is learned by SGLD follows the measure, and must not read the scored examples."

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pacgibbs.intake import rows
 from pacgibbs.intake.calling import OutputError, as_matrix, output_parts
-from pacgibbs.intake.labels import Classes
-from pacgibbs.intake.source import Block
+from pacgibbs.intake.data import rows
+from pacgibbs.intake.data.labels import Classes
+from pacgibbs.intake.data.source import Block
 from pacgibbs.intake.user_loss import (
     Loss,
     arguments_for,

@@ -13,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pacgibbs.intake import rows
 from pacgibbs.intake.calling import output_parts
+from pacgibbs.intake.data import rows
+from pacgibbs.intake.data.labels import is_numbers
+from pacgibbs.intake.data.source import Block
 from pacgibbs.intake.digest import name_of
-from pacgibbs.intake.labels import is_numbers
-from pacgibbs.intake.source import Block
 
 Loss = Callable[[Any, Any], Any]  # predictions and labels → a value in [0, 1] for each example
 _PREDICTIONS = re.compile(

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from pacgibbs import network
 from pacgibbs.engine.losses import CLASSIFICATION, Losses
-from pacgibbs.intake import rows
+from pacgibbs.intake.calling import SMALL, is_light
 from pacgibbs.intake.copying import private_copy
+from pacgibbs.intake.data import rows
 from pacgibbs.intake.fresh import Fresh
 from pacgibbs.intake.heads import Head
 from pacgibbs.intake.in_use import MASKS, computes_weights
-from pacgibbs.intake.module import SMALL, FastModuleModel, ModuleModel, Way, is_light
+from pacgibbs.intake.module import FastModuleModel, ModuleModel, Way
 from pacgibbs.intake.own_call import same
 from pacgibbs.support.randomness import seeded, stream
 

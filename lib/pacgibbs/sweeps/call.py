@@ -18,8 +18,8 @@ from pacgibbs.certificates.certificate import warn_caller
 from pacgibbs.certificates.training import default_epochs
 from pacgibbs.engine.signature import matches
 from pacgibbs.engine.traits import by_name
+from pacgibbs.intake.data.examples import gathered
 from pacgibbs.intake.digest import custom_measure
-from pacgibbs.intake.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, Problem, suits_gpu
 from pacgibbs.intake.seen import require_unseen
@@ -120,7 +120,16 @@ def sweep(
     _require_room(per_point * math.prod(map(len, axes)))
     grid = None if alphas is None else _axis("alphas", positive("alphas", alphas))
 
-    options = Options.among(locals(), prior_ratio=min(axes[1]), device="cpu", progress=False)
+    options = Options(
+        independent_weights=independent_weights,
+        classes=classes,
+        standardise=standardise,
+        single_output=single_output,
+        loss=loss,
+        prior_ratio=min(axes[1]),
+        device="cpu",
+        progress=False,
+    )
     examples = gathered(data, independent_examples, progress)
     tested = None if test is None else gathered(test, True, progress, examples.findings.columns)
     subject, problem = subject_of(factory, examples, tested, options)

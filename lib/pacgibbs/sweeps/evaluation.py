@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from pacgibbs import measures as built_in
 from pacgibbs.engine.task import Task
 from pacgibbs.engine.traits import BUILT_IN, by_name, why_nan
+from pacgibbs.hypotheses import Hypotheses
 from pacgibbs.intake import returned
 from pacgibbs.intake.copying import copy_on
+from pacgibbs.intake.data.examples import Examples, gathered
+from pacgibbs.intake.data.labels import Classes, class_names
 from pacgibbs.intake.digest import name_of
-from pacgibbs.intake.examples import Examples, gathered
 from pacgibbs.intake.in_use import with_weights_in_use
-from pacgibbs.intake.labels import Classes, class_names
 from pacgibbs.intake.module import ModuleModel
 from pacgibbs.intake.problem import Options, Problem, prepared
 from pacgibbs.intake.reads import address
@@ -78,7 +79,14 @@ def evaluate(
         ['par_norm', 'margin', 'empirical_risk']
     """
     one_of("protocol", protocol, PROTOCOLS)
-    options = Options.among(locals(), independent_weights=True, progress=False)
+    options = Options(
+        classes=classes,
+        single_output=single_output,
+        device=device,
+        loss=loss,
+        independent_weights=True,
+        progress=False,
+    )
     wanted, rows = _measures(measures), {}
     reasons: dict[tuple[Any, str], str] = {}
     counts: dict[Any, int] = {}
@@ -189,11 +197,12 @@ def _row(
             reference = _flat(start, model, plain).to(weights)
 
         def value(measure: Measure, reference: Tensor) -> float:
-            def as_float(h: built_in.Hypotheses) -> Tensor:  # nothing is descended, so any will do
+            def as_float(h: Hypotheses) -> Tensor:  # nothing is descended, so any will do
                 return torch.as_tensor(measure(h), dtype=torch.float64)
 
             return task.whole(as_float, weights, reference, task.train.every, protocol, train, test)
 
+        shared = task.measurer(weights, reference, task.train.every, protocol, train, test)
         obstacles = {name: _obstacle(name, problem, start, tested) for name in BUILT_IN}
         if wanted is None:
             wanted = {name: name for name, why in obstacles.items() if not why}
@@ -209,7 +218,7 @@ def _row(
             if obstacles[given]:
                 raise ValueError(f"the measure {given} {obstacles[given]}")
             try:
-                row[name] = value(measure, reference)
+                row[name] = shared(measure)
             except (RuntimeError, ValueError, TypeError, IndexError) as error:
                 row[name], reasons[name] = math.nan, str(error).partition("\n")[0]
             if math.isnan(row[name]):

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from pacgibbs import data
 from pacgibbs.engine.neural import predictor_from
 from pacgibbs.engine.traits import NEURAL
+from pacgibbs.hypotheses import Hypotheses
 from pacgibbs.intake.in_use import with_weights_in_use
 from pacgibbs.intake.seen import SEEN, Seen
 from pacgibbs.intake.selection import with_measured
-from pacgibbs.measures import Hypotheses
 from pacgibbs.predictor import Predictor
 from pacgibbs.support.files import Arrays, NewerFormatError, read_arrays, write_arrays
 from pacgibbs.support.validation import one_of

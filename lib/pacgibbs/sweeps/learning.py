@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from pacgibbs.engine.chains import Draw
-from pacgibbs.engine.devices import exact_float32
 from pacgibbs.engine.model import Model
-from pacgibbs.engine.neural import arrays_of, train_together, training_of
+from pacgibbs.engine.neural import arrays_of
+from pacgibbs.engine.neural_training import Training, train_together
 from pacgibbs.engine.rivals import by_size, linear_rival
 from pacgibbs.engine.task import Task
 from pacgibbs.engine.zoo import SNAPSHOTS, Trained, train_zoo, training_size
-from pacgibbs.intake.examples import gathered
+from pacgibbs.intake.data.examples import gathered
 from pacgibbs.intake.fresh import Factory
 from pacgibbs.intake.problem import Options, prepare, suits_gpu, training_context
 from pacgibbs.intake.seen import SEEN, seen_in
@@ -23,6 +23,7 @@ from pacgibbs.intake.user_loss import Loss
 from pacgibbs.predictor import Predictor
 from pacgibbs.protocols import RELEASED, zoo_order
 from pacgibbs.support.arguments import explained
+from pacgibbs.support.precision import exact_float32
 from pacgibbs.support.progress import bar
 from pacgibbs.support.randomness import stream
 from pacgibbs.support.validation import whole_number
@@ -79,7 +80,15 @@ def learn_measure(
         >>> neural.predict(torch.nn.Linear(3, 2)) >= 0
         True
     """
-    options, seed = Options.among(locals()), whole_number("seed", seed)
+    seed = whole_number("seed", seed)
+    options = Options(
+        independent_weights=independent_weights,
+        classes=classes,
+        single_output=single_output,
+        device=device,
+        progress=progress,
+        loss=loss,
+    )
     for label, value in (("steps", steps), ("width", width), ("epochs", epochs)):
         whole_number(label, value, least=1)
     orders = {"seen": zoo_order(whole_number("trainings", trainings, _LEAST))}
@@ -152,8 +161,10 @@ def _fitted(
     """With the setting that does best on the paper's zoo, and sound stopping."""
     weights = [row for each in seen for row in each.weights]
     gaps = torch.from_numpy(np.concatenate([each.gaps for each in seen]))
-    setting = {"width": width, "batch_size": 64, "val_ratio": 0.1}
-    training = training_of(weights, gaps, stream(seed, "predictor"), [None], lr=1e-3, **setting)
+    generator = stream(seed, "predictor")
+    training = Training(
+        weights, gaps, generator, [None], width=width, batch_size=64, val_ratio=0.1, lr=1e-3
+    )
     with bar("the predictor", epochs, progress, "epoch") as shown:
         train_together([training], epochs, shown.update)
     return training.results()[0].predictor

@@ -13,9 +13,9 @@ from pacgibbs.campaign import worker
 from pacgibbs.campaign.executors import Here
 from pacgibbs.campaign.run import Arrays
 from pacgibbs.campaign.store import Record
-from pacgibbs.engine.devices import exact_float32
 from pacgibbs.engine.signature import OtherCodeError, matches
 from pacgibbs.intake.problem import Problem, training_context
+from pacgibbs.support.precision import exact_float32
 from pacgibbs.support.randomness import stream
 from pacgibbs.sweeps.runs import SweepChain, SweepRun
 from pacgibbs.sweeps.subject import CPU

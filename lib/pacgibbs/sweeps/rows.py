@@ -5,14 +5,14 @@ from typing import Any
 
 import pandas as pd
 
-from pacgibbs.annealing.chain import price
 from pacgibbs.bounds import kl_inverse
 from pacgibbs.campaign.table import tabulate
-from pacgibbs.certificates import checks, sgld
+from pacgibbs.certificates import sgld
 from pacgibbs.certificates.explanation import LEARNED_NOTHING
-from pacgibbs.certificates.issuing import blind_total
+from pacgibbs.certificates.trained import blind_total, score_trained
 from pacgibbs.experiments import tables
 from pacgibbs.intake.problem import training_context
+from pacgibbs.support.prices import price
 from pacgibbs.support.randomness import stream
 from pacgibbs.sweeps.records import Records
 from pacgibbs.sweeps.runs import SweepChain
@@ -63,7 +63,7 @@ def _sampled(chains: pd.DataFrame, records: Records, delta: float) -> pd.DataFra
     with training_context(stream("checks")):
         one, other = (problem.model.initial(stream(role)) for role in ("start", "second start"))
         weights = one if arrays is None else one.new_tensor(arrays["weights"])
-        scored = checks.score_trained(problem, weights)
+        scored = score_trained(problem, weights)
     shared = (*scored.doubts, *scored.warnings)
     blind_risk = blind_total(scored) / scored.count.n
     # Another seed's chain stands in for the second chain of `certify_gibbs`.

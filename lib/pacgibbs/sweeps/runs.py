@@ -16,17 +16,18 @@ from pacgibbs.campaign.run import Arrays, Outcome, Run
 from pacgibbs.certificates import annealed
 from pacgibbs.certificates.certificate import Certificate, CertificateWarning
 from pacgibbs.engine.chains import sample
-from pacgibbs.engine.devices import exact_float32
 from pacgibbs.engine.objective import Setting, TaskNu, nu_of, objective_of, summary
 from pacgibbs.engine.signature import OtherCodeError, Signature, matches, signature_of, sketch
 from pacgibbs.engine.task import Split, Task
 from pacgibbs.intake.calling import as_matrix, uncompiled
 from pacgibbs.intake.copying import evaluated_copy, moved, private_copy
+from pacgibbs.intake.data.examples import scored_rows, split_order
 from pacgibbs.intake.digest import CustomMeasure
 from pacgibbs.intake.module import ModuleModel
-from pacgibbs.intake.problem import Problem, scored_rows, split_for, split_order, training_context
+from pacgibbs.intake.problem import Problem, split_for, training_context
 from pacgibbs.protocols import PROTOCOLS
 from pacgibbs.sampler import BATCH_SIZE
+from pacgibbs.support.precision import exact_float32
 from pacgibbs.support.randomness import seeded, stream
 from pacgibbs.sweeps.subject import Subject
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from pacgibbs.intake import rows
+from pacgibbs.intake.data import rows
+from pacgibbs.intake.data.examples import Examples, split_order
+from pacgibbs.intake.data.labels import Labels
 from pacgibbs.intake.digest import digest
-from pacgibbs.intake.examples import Examples
 from pacgibbs.intake.fresh import Factory
-from pacgibbs.intake.labels import Labels
-from pacgibbs.intake.problem import Options, Problem, prepare, split_order, training_context
+from pacgibbs.intake.problem import Options, Problem, prepare, training_context
 from pacgibbs.intake.usercode import is_users
 from pacgibbs.support.randomness import stream
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pacgibbs.engine.devices import exact_float32
 from pacgibbs.network import CLASSES, SHAPES, SLOPE, STRIDES, TENSOR_SIZES, bounded_cross_entropy
+from pacgibbs.support.precision import exact_float32
 
 
 def grouped_logits(weights: Tensor, images: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ from torch.nn import functional
 
 from pacgibbs.engine.losses import CLASSIFICATION, Losses
 from pacgibbs.engine.model.deferred import Term, deferred, is_transformed
+from pacgibbs.support.precision import BLOCK
 
 AT_ONCE = 2048  # the most examples for which autograd keeps a graph
 _LIGHT_AT_ONCE = 16_384  # the same for a light model
-BLOCK = 128  # examples that are scored in one call
 
 
 class Model(ABC):

@@ -1,0 +1,1 @@
+"""Reading a user's examples, in whatever form they come."""
