@@ -105,7 +105,9 @@ def execute_here(notebook, overrides, copy=None, on_text=lambda cell, namespace:
 def drawing_here(monkeypatch):
     """The driver's notebooks run in this process. They write their text, and empty pictures."""
     monkeypatch.setattr(Notebook, "execute", execute_here)
-    monkeypatch.setattr(figures, "side_by_side", lambda jobs, _: [job() for job in jobs])
+    monkeypatch.setattr(
+        figures, "side_by_side", lambda _: contextlib.nullcontext(lambda job: job())
+    )
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     monkeypatch.setattr("matplotlib.pyplot.show", lambda: None)
 

@@ -8,9 +8,10 @@ import os
 import shutil
 import statistics
 import sys
+import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -53,14 +54,27 @@ def _published_only() -> Iterator[None]:
 
 def figures(study: Study, notebooks: Sequence[Notebook]) -> None:
     # One campaign for all the notebooks, so that every figure gains its next seed together.
-    runs = plan(study, notebooks)
+    grids = {notebook.path: plan(study, [notebook]) for notebook in notebooks}
+    runs = [run for own in grids.values() for run in own]
     if study.measures:
         _say_price(study, runs)
-    progress = study.run(runs)
-    every = with_needs(run for runs in grids_of(study, notebooks).values() for run in runs)
-    _report(study, progress, every)
     drawer = replace(study, compute=True, budget="0s", seeds=0)
-    draw(drawer, [(drawer, notebook) for notebook in notebooks])
+    waiting = {each.path: each for each in notebooks if each.figures}
+    keys = {path: {run.key for run in grids[path]} for path in waiting}
+    first = [run for each in notebooks if 2 in each.figures for run in grids[each.path]]
+
+    with drawing(study) as begin:
+
+        def draw_the_finished(left: Set[str]) -> None:
+            if left.isdisjoint(run.key for run in first):  # until then the cores are Figure 2's
+                ready = [path for path in waiting if left.isdisjoint(keys[path])]
+                for path in sorted(ready, key=lambda path: 2 not in waiting[path].figures):
+                    begin(drawer, waiting.pop(path))
+
+        progress = study.run(runs, first=first, on_progress=draw_the_finished)
+        every = with_needs(run for runs in grids_of(study, notebooks).values() for run in runs)
+        _report(study, progress, every)
+        draw_the_finished(set())
     _compare(study, notebooks)
 
 
@@ -168,7 +182,9 @@ def publish(study: Study, notebooks: Sequence[Notebook]) -> None:
 
         write_pretrained(study)
         print("Refreshing the notebooks' outputs ...", flush=True)
-        side_by_side([notebook.refresh for notebook in notebooks], study.jobs)
+        with side_by_side(study.jobs) as start:
+            for notebook in notebooks:
+                start(notebook.refresh)
         worksheet.write()
 
 
@@ -268,26 +284,49 @@ def overrides(study: Study, notebook: Notebook) -> dict[str, Any]:
 
 
 def draw(study: Study, drawings: Sequence[Drawing]) -> None:
-    output = study.output or str(study.home)
-    jobs = [
-        partial(notebook.execute, given, ROOT / "build" / "notebooks" / notebook.path.name)
-        for variant, notebook in drawings
-        if (given := overrides(replace(variant, output=output), notebook)) and notebook.figures
-    ]
-    if jobs:
-        print(f"Drawing {study.profile} figures with papermill ...", flush=True)
-        side_by_side(jobs, study.jobs)
+    with drawing(study) as begin:
+        for variant, notebook in drawings:
+            begin(variant, notebook)
+
+
+@contextmanager
+def drawing(study: Study) -> Iterator[Callable[[Study, Notebook], None]]:
+    """Gives a function that starts on a notebook's figures. Leaving waits for them all."""
+    output, begun = study.output or str(study.home), []
+    with side_by_side(study.jobs) as start:
+
+        def begin(variant: Study, notebook: Notebook) -> None:
+            if notebook.figures:
+                begun.append(notebook)
+                start(
+                    partial(_drawn, notebook, overrides(replace(variant, output=output), notebook))
+                )
+
+        yield begin
+    if begun:
         varied = study.changes and Path(output, "varied").is_dir()
         print(f"The figures are in {Path(output, 'varied') if varied else output}")
 
 
-def side_by_side(jobs: Sequence[Callable[[], None]], workers: int) -> None:
+def _drawn(notebook: Notebook, given: dict[str, Any]) -> None:
+    began = time.time()
+    notebook.execute(given, ROOT / "build" / "notebooks" / notebook.path.name)
+    for figure in notebook.figures:
+        pictures = Path(given["output"]).glob(f"**/{stem(figure)}.png")
+        for path in (each for each in pictures if each.stat().st_mtime >= began):
+            print(f"\rDrew {os.path.relpath(path)}".ljust(80), flush=True)  # over the bar
+
+
+@contextmanager
+def side_by_side(workers: int) -> Iterator[Callable[[Callable[[], None]], None]]:
+    """Gives a function that starts a job. Leaving waits for them all."""
     # Processes, since papermill changes directory. The timeout ends them if this one is killed.
     # One thread each: torch's threads spin while they wait, and on shared cores that takes minutes.
-    count = min(workers or loky.cpu_count(), len(jobs), 4)
+    count, futures = min(workers or loky.cpu_count(), 4), []
     pool = loky.ProcessPoolExecutor(count, timeout=20, env={"OMP_NUM_THREADS": "1"})
     try:
-        for future in [pool.submit(job) for job in jobs]:
+        yield lambda job: futures.append(pool.submit(job))
+        for future in futures:
             future.result()
     finally:
         pool.shutdown(kill_workers=True)

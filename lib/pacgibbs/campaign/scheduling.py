@@ -4,7 +4,7 @@ import math
 import shutil
 import sys
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from concurrent.futures import (
     FIRST_COMPLETED,
     BrokenExecutor,
@@ -70,15 +70,20 @@ def compute(
     executor: Executor | None = None,
     with_arrays: Iterable[Run] = (),
     progress: bool = True,
+    first: Iterable[Run] = (),
+    on_progress: Callable[[Set[str]], None] = lambda _: None,
 ) -> Progress:
     """Compute what is missing. After `seconds` no run starts, and long ones stop at a checkpoint.
 
     `jobs` counts the local workers; 0 means one for each core, or one for each GPU. With a
     `scheduler`, the workers are that Dask cluster's instead. Runs in `with_arrays` are repeated if
-    their arrays have been lost.
+    their arrays have been lost. Runs in `first` lead their turn. `on_progress` is told the keys of
+    the runs that are left, whenever some have finished.
     """
     deadline = time.monotonic() + seconds
-    todo = missing(sorted(runs, key=_place), store, with_arrays)
+    leading = {run.key for run in first}
+    ordered = sorted(runs, key=lambda run: _place(run, run.key in leading))
+    todo = missing(ordered, store, with_arrays)
     if not todo or seconds <= 0:
         return Progress(0, len(todo))
     store.prepare()
@@ -94,12 +99,13 @@ def compute(
             _say_price(len(todo), max(estimates), seconds)
         position = {run.key: place for place, run in enumerate(todo)}
         queue.sort(key=lambda job: position[job.group[0].key])
-        return _drive(queue, store, [lane.workers for lane in lanes], deadline, progress)
+        campaign = _Campaign(queue, store, deadline, progress)
+        return _drive(campaign, [lane.workers for lane in lanes], on_progress)
 
 
-def _place(run: Run) -> tuple[int, list[str]]:
+def _place(run: Run, leads: bool) -> tuple[int, bool, list[str]]:
     """Within a turn, one data set at a time, so that its zoo is used before the next is begun."""
-    return run.turn, [each.name for each in run.resources]
+    return run.turn, not leads, [each.name for each in run.resources]
 
 
 def _planned(lane: _Lane, scheduler: str, deadline: float) -> list[_Job] | None:
@@ -198,12 +204,11 @@ def _say_price(count: int, estimate: float, budget: float) -> None:
 
 
 def _drive(
-    queue: list[_Job], store: Store, pools: Sequence[Workers], deadline: float, progress: bool
+    campaign: "_Campaign", pools: Sequence[Workers], on_progress: Callable[[Set[str]], None]
 ) -> Progress:
-    campaign = _Campaign(queue, store, deadline, progress)
     with campaign.bar:
         while True:
-            in_time, counts = time.monotonic() < deadline, [pool.count() for pool in pools]
+            in_time, counts = time.monotonic() < campaign.deadline, [pool.count() for pool in pools]
             for pool, count in zip(pools, counts, strict=True) if in_time else ():
                 # One job waits even in an empty cluster: that tells an adaptive one to grow.
                 campaign.fill(pool, max(count, 1))
@@ -213,6 +218,7 @@ def _drive(
             # Results first: they are kept even if a failure beside them ends the campaign.
             for future in sorted(done, key=lambda each: _error(each) is not None):
                 campaign.land(future)
+                on_progress(campaign.unfinished)
 
 
 class _Campaign:

@@ -225,7 +225,7 @@ def _coverage(study: Study, runs: pd.DataFrame, numbered: bool) -> str:
 
 def _footnote(study: Study, runs: pd.DataFrame, values: pd.DataFrame) -> str:
     scale = study.scale
-    parts = [f"{scale.data[0].examples:,} training examples", f"{runs.protocol.iloc[0]} protocol"]
+    parts = [f"{runs.examples.max():,} training examples", f"{runs.protocol.iloc[0]} protocol"]
     if "runs" not in values:  # the zoo, which has trainings and no seeds
         done = (runs.status == "done").groupby(runs.dataset, sort=False).sum()
         sizes = " and ".join(f"{count:,}" for count in done.unique())

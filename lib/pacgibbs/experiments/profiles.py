@@ -37,6 +37,14 @@ class Profile:
     faithful_zoo_sizes: tuple[int, ...] = (1000, 5000)
     curve_zoo_sizes: tuple[int, ...] = (100, 300, 1000, 5000)  # for NEURAL's learning curve
     pretrained_width: int = 88  # the predictors that ship with the package must fit in 3 MB
+    figure_2_examples: int | None = None  # if that figure gets more than the others
+
+    @property
+    def for_figure_2(self) -> "Profile":
+        counts = (self.figure_2_examples or data.examples for data in self.data)
+        return replace(
+            self, data=tuple(replace(d, examples=n) for d, n in zip(self.data, counts, strict=True))
+        )
 
 
 PAPER = Profile(
@@ -60,14 +68,15 @@ PAPER = Profile(
     probe_lengths=(10, 100, 1000, 9380),
 )
 QUICK = Profile(
-    data=tuple(Data(name, "sample") for name in DATASETS),
+    data=tuple(Data(name, "sample", 2000) for name in DATASETS),
+    figure_2_examples=12_000,
     epochs=3,
     seeds=range(1),
     alpha_indices=(0, 3, 4),
     sweep_alpha_indices=(4,),
     betas=(0.3, 0.9),
     zoo_sizes=(5,),
-    zoo_iterations=200,
+    zoo_iterations=100,
     held_out_trainings=2,
     predictor_width=16,
     predictor_epochs=60,
@@ -76,9 +85,9 @@ QUICK = Profile(
     learning_rates=(1e-3, 1e-4),
     audit_seeds=range(1),
     audit_sizes=(300, 0),
-    audit_least_steps=200,
-    probe_lengths=(10, 300),
-    annealed_steps=400,
+    audit_least_steps=100,
+    probe_lengths=(10, 100),
+    annealed_steps=200,
     annealed_measures=("dist_l2", "margin"),
     annealed_strengths=(1e-2,),
     faithful_zoo_sizes=(5,),
@@ -90,6 +99,7 @@ QUICK = Profile(
 SMOKE = replace(
     QUICK,
     data=tuple(Data(name, "sample", 200) for name in DATASETS),
+    figure_2_examples=None,
     epochs=2,
     sweep_alpha_indices=(3, 4),
     zoo_sizes=(4,),

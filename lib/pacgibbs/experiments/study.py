@@ -158,8 +158,13 @@ class Study:
         home = next(published, here / "paper_figures")
         return home if self.profile in ("paper", "reduced") else home / self.profile
 
-    def run(self, runs: Sequence[Run], with_arrays: Sequence[Run] = ()) -> campaign.Progress:
-        """Compute those of `runs` that are missing, within the limits of `seeds` and `budget`."""
+    def run(
+        self, runs: Sequence[Run], with_arrays: Sequence[Run] = (), **options: Any
+    ) -> campaign.Progress:
+        """Compute those of `runs` that are missing, within the limits of `seeds` and `budget`.
+
+        `options` are more of `campaign.compute`'s.
+        """
         if self.seeds > len(self.scale.seeds):
             warnings.warn(
                 f"seeds={self.seeds} counts turns of the grid, which has {len(self.scale.seeds)} "
@@ -174,6 +179,7 @@ class Study:
             seconds=seconds(self.budget),
             scheduler=self.scheduler,
             with_arrays=with_arrays,
+            **options,
         )
 
     def table(self, runs: Sequence[Run]) -> pd.DataFrame:

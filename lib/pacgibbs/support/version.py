@@ -1,3 +1,3 @@
 """The release, as records, certificates and a cluster's workers name it."""
 
-VERSION = "0.4.0"
+VERSION = "0.5.0"
