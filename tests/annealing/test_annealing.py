@@ -21,7 +21,7 @@ from pacgibbs import (
     kl_inverse,
     sweep,
 )
-from pacgibbs.annealing import batches, chain
+from pacgibbs.annealing import batches
 from pacgibbs.annealing.fitting import Fit, fit_gaussians
 from pacgibbs.annealing.path import Path, run_path
 from pacgibbs.annealing.start import PriorAndStart, plain_basis
@@ -31,7 +31,7 @@ from pacgibbs.data import Data, load
 from pacgibbs.engine.task import Split, Task
 from pacgibbs.intake.calling import Call
 from pacgibbs.intake.module import ModuleModel
-from pacgibbs.support.prices import SCALES
+from pacgibbs.support.prices import SCALES, price
 from pacgibbs.support.randomness import seeded, stream
 from tests.conftest import DEVICES, blobs, global_state
 
@@ -138,7 +138,7 @@ def test_on_coin_flips_the_bound_holds_and_fails_without_the_work():
     risk = (y * (x @ h.float()[..., None]) <= 0).double().mean((1, 2))
 
     def failure_rate(c):
-        return (kl_inverse(risk, (c.clamp_min(0) + chain.price(n, delta)) / n) < 0.5).mean()
+        return (kl_inverse(risk, (c.clamp_min(0) + price(n, delta)) / n) < 0.5).mean()
 
     assert risk.mean() < 0.1 and failure_rate(work + log_ratio) <= delta < 0.5 < failure_rate(
         log_ratio

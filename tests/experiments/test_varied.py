@@ -176,3 +176,13 @@ def test_a_chain_is_replayed_to_its_network(store, task):
     network, measured = study.replay(run), store.read(run).measurements
     weights = torch.nn.utils.parameters_to_vector(network.parameters()).double()
     assert (weights @ weights).item() == pytest.approx(measured["par_norm"], rel=1e-9)
+
+
+def test_a_gpus_records_do_not_set_the_pace_of_a_core():
+    runs = grids.chains(SMOKE, "released", (2, 3, 4))
+    seconds = {"NVIDIA H100 80GB HBM3": 0.001, "AMD EPYC, AVX2": 30}
+    records = {
+        run.key: Record({}, {"processor": name, "seconds": seconds[name]})
+        for run, name in zip(runs, 5 * [*seconds][:1] + [*seconds][1:], strict=True)
+    }
+    assert figures.core_paces(runs, records) == {"chain": 30 / runs[-1].cost}

@@ -213,7 +213,7 @@ before = reached()
 certify()
 found = [reached() == before]
 torch.set_float32_matmul_precision("medium")
-with pacgibbs.engine.devices.exact_float32():
+with pacgibbs.support.precision.exact_float32():
     found.append(backends.mkldnn.matmul.fp32_precision)
 Net.flags = True
 certify()

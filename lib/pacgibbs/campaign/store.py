@@ -34,7 +34,7 @@ class Record:
     @property
     def is_from_gpu(self) -> bool:
         """A CPU's name ends with its instructions, after a comma."""
-        return "," not in self.provenance["processor"]
+        return "," not in self.provenance.get("processor", ",")
 
 
 @dataclass(frozen=True)

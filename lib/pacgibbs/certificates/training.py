@@ -156,6 +156,8 @@ def fit_with_decay(
                 break
             before = min(before, loss)
     weights, strength, centre = best
+    if not strength:  # then there is nothing to guard against, and it gets all its steps
+        return trained(index, 1, None, None), 0.0
     return trained(index, 0.4, weights, Decay(centre, strength * matrices)), strength
 
 

@@ -16,6 +16,8 @@ class OnGpu(Hypotheses):
 
     def log_squared_norms(self, values: Tensor) -> Tensor:
         squares = self._squares(values)
+        if len(values) > 1:  # chains that are stepping need only the gradient
+            return squares.log()
         return squares.log().where(squares > torch.finfo(values.dtype).tiny, -torch.inf)
 
     def _squares(self, values: Tensor) -> Tensor:

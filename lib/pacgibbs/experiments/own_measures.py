@@ -1,5 +1,6 @@
 """A reader's own measures, on their way into one of the paper's figures."""
 
+import dis
 import importlib.util
 import re
 import sys
@@ -8,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
@@ -16,6 +17,7 @@ import cloudpickle
 from pacgibbs.campaign.run import Outcome
 from pacgibbs.engine.traits import BUILT_IN, by_name
 from pacgibbs.intake.digest import CustomMeasure, digest
+from pacgibbs.intake.usercode import global_names, nested_code
 
 if TYPE_CHECKING:  # planning must not wait for torch
     from pacgibbs.engine.signature import Signature
@@ -69,12 +71,21 @@ class OwnMeasure(CustomMeasure):
         return [replace(each, measurements=each.measurements | signature) for each in outcomes]
 
     def rejects(self, measurements: Mapping[str, Any], published: bool) -> bool:
-        """A record without a signature cannot be tested, so it counts only if it is published."""
+        """A record with no signature counts only if it is published, or its key tells all."""
         if "signature" not in measurements:
-            return not published
+            return not (published or _is_self_contained(self.function))
         from pacgibbs.engine.signature import matches
 
         return not matches(measurements["signature"], self.signature)
+
+
+def _is_self_contained(function: Any) -> bool:
+    """Whether it reads nothing but its argument and torch, so that any edit shows in its source."""
+    if not isinstance(function, FunctionType) or function.__closure__ or function.__defaults__:
+        return False
+    steps = (step for code in nested_code(function.__code__) for step in dis.get_instructions(code))
+    reaches_out = any(step.opname == "IMPORT_NAME" or step.argval == "load" for step in steps)
+    return global_names(function.__code__) <= {"torch"} and not reaches_out
 
 
 def listed(given: Any) -> tuple[str, ...]:
