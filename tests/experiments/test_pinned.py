@@ -28,8 +28,9 @@ def recomputed(tmp_path_factory):
 
 def test_every_committed_kind_is_pinned():
     kinds = {path.stem for path in ROOT.glob("paper_figures/records/*.jsonl")}
-    # Notebook 17 defines the first. Tests hold the others to scikit-learn and to an enumeration.
-    assert kinds and kinds - {"stuck_chain", "rivals", "exact_gibbs"} <= {run.kind for run in RUNS}
+    # Notebooks define these, or a test holds them to scikit-learn.
+    others = {"stuck_chain", "rivals", "exact_gibbs", "fed_chain", "fed_ranks", "pick_to_learn"}
+    assert kinds and kinds - others <= {run.kind for run in RUNS}
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.kind}-{run.key[:6]}")

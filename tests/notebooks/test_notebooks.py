@@ -179,6 +179,7 @@ def test_the_readmes_numbers_are_those_of_the_figures():
     best = published("figure_02").groupby("dataset").bound_mean.min()
     quoted += [f"{best[name]}:.3f" for name in DATASETS]
     quoted += certificates("paper", "annealed") + certificates("prepared_scattering", "annealed")
+    quoted += ["up(plotted('pick_to_learn', method='Pick-to-Learn')):.3f"]
     quoted += certificates("paper", "holdout")
     assert quotes.stale((ROOT / "README.md").read_text("utf-8"), quoted, {}) == []
 
