@@ -30,7 +30,6 @@ def test_the_bound_fails_less_often_than_delta_and_the_share_that_was_picked_mor
         risk = 0.2 * 0.9 + 0.8 * (model(np.eye(30)[:1]).argmax() != 0)
         outcomes.append((risk > bound(len(picked), 60, delta), risk > len(picked) / 60))
     of_bound, of_share = np.mean(outcomes, 0)
-    print(of_bound, of_share)
     assert of_bound < delta < of_share
 
 
