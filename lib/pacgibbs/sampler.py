@@ -76,7 +76,7 @@ def sgld(
         if isinstance(generator, torch.Generator):
             generator = _normals(start, generator)
         return langevin_chain(
-            lambda w, batch: nu(w.to(weights.dtype), batch),
+            nu if start.dtype == weights.dtype else lambda w, batch: nu(w.to(weights.dtype), batch),
             start,
             batches,
             alpha=_by_chain("alpha", alphas, start),

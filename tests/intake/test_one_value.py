@@ -1,8 +1,10 @@
 """A measure, a loss and a chain each have one meaning, however they are given."""
 
 import copy
+import gc
 import io
 import math
+import weakref
 import zipfile
 
 import numpy as np
@@ -383,3 +385,27 @@ def test_a_bad_neural_file_is_named(fault, tmp_path):
             archive.writestr("layer_9.npy", member.getvalue())
     with pytest.raises(ValueError, match=r"bad\.npz is not a saved Neural"):
         Neural.load(path)
+
+
+def test_hypothesis_of_follows_every_change_to_a_model_and_lets_it_go():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return self.settings["gain"] * super().forward(x) + self.offset
+
+    model, x, y = Scaled(3, 2), torch.ones(4, 3), torch.zeros(4)
+    model.settings, model.offset = {"gain": 1.0}, torch.zeros(2)
+    for change in (
+        lambda m: None,
+        lambda m: m.settings.update(gain=2.5),
+        lambda m: setattr(m, "offset", torch.ones(2)),
+        lambda m: m.bias.requires_grad_(False).add_(1),
+        lambda m: m.bias.add_(1),
+        lambda m: setattr(m, "weight", nn.Parameter(torch.ones(2, 3))),
+        lambda m: m.register_forward_hook(lambda _, __, output: -output),
+    ):
+        change(model)
+        assert torch.allclose(hypothesis_of(model, x, y).logits(), model(x))
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None

@@ -1,14 +1,14 @@
 """A model with its examples: the one place where networks are shown to a measure, and scored."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.backends import cuda
 
 from pacgibbs.data import Data, load
 from pacgibbs.engine.backends import Backend
@@ -24,6 +24,12 @@ from pacgibbs.protocols import Protocol
 # ν for each row of the weights, given each row's reference.
 Evaluation = Callable[[Tensor, Tensor, Batch], Tensor]
 _REMEMBERED = 8
+_ATTENTION = (  # the plain kernel, and then the fused ones
+    (cuda.math_sdp_enabled, cuda.enable_math_sdp),
+    (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+    (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+    (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+)
 
 
 @dataclass(frozen=True)
@@ -179,13 +185,15 @@ class Task:
         index: Tensor,
         test_index: Callable[[], Tensor] | None,
         protocol: Protocol,
+        keeps: bool = True,
     ) -> Hypotheses:
         def test_risk() -> Tensor:
             test = self.test_set
             assert test_index
             return self.model.loss(weights, test.inputs, test.labels, test_index())
 
-        return self.hypotheses(weights, reference, index, protocol, cache(test_risk))
+        once = cache(test_risk) if test_index else test_risk
+        return self.hypotheses(weights, reference, index, protocol, once, keeps=keeps)
 
     def alone(
         self,
@@ -225,24 +233,31 @@ class Task:
         risk: Callable[[], Tensor] | None = None,
         logits: Callable[[], Tensor] | None = None,
         layers: Mapping[str, Tensor] | None = None,
+        keeps: bool = True,
     ) -> Hypotheses:
-        """The last three are given where they are known already."""
+        """`risk`, `logits` and `layers` are given where they are known already.
+
+        If it `keeps` its risk and its logits, the network runs once for each.
+        """
         model, x, y = self.model, self.train.inputs, self.train.labels
         known: dict[tuple[str, bool], Tensor] = {}  # what was found with no gradient has none
 
         def risk_of(other: Any = None) -> Tensor:
             if other is not None:
                 return model.loss(self._row(other, weights), x, y, index).to(weights.dtype)
-            if (key := ("risk", torch.is_grad_enabled())) not in known:
+            if (key := ("risk", torch.is_grad_enabled())) not in known or not keeps:
                 known[key] = risk() if risk else model.loss(weights, x, y, index)
             return known[key]
 
         def logits_of(other: Any = None) -> Tensor:
             if other is not None:
                 return _only(model.logits(self._row(other, weights), x, index)).to(weights.dtype)
-            if (key := ("logits", torch.is_grad_enabled())) not in known:
+            if (key := ("logits", torch.is_grad_enabled())) not in known or not keeps:
                 known[key] = _only(logits() if logits else model.logits(weights, x, index))
             return known[key]
+
+        def layers_of() -> Mapping[str, Tensor]:
+            return model.layers(weights if len(weights) == 1 else _only(weights))
 
         def response_to_ones(values: Tensor, squares_frozen: bool = False) -> Tensor:
             return model.response_to_ones(values.to(weights.device), x, squares_frozen)
@@ -259,7 +274,7 @@ class Task:
             test_risk=test_risk,
             response_to_ones=response_to_ones,
             logits=logits_of,
-            _layers=lambda: layers or model.layers(_only(weights)),
+            _layers=lambda: layers or layers_of(),
             _inputs=lambda: model.inputs(x, _only(index)),
             _labels=lambda: y[_only(index)],
         )
@@ -271,9 +286,17 @@ class Task:
         return self.test
 
 
-def twice_differentiable() -> AbstractContextManager[Any]:
-    """The fused kernels for attention have no second derivative."""
-    return sdpa_kernel(SDPBackend.MATH)
+@contextmanager
+def twice_differentiable() -> Iterator[None]:
+    """The fused kernels for attention have no second derivative. `sdpa_kernel` is slow to enter."""
+    before = [is_on() for is_on, _ in _ATTENTION]
+    for number, (_, switch) in enumerate(_ATTENTION):
+        switch(number == 0)
+    try:
+        yield
+    finally:
+        for (_, switch), was_on in zip(_ATTENTION, before, strict=True):
+            switch(was_on)
 
 
 def _only(rows: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from pacgibbs.intake.usercode import global_names, is_users, nested_code
 
 Copied = TypeVar("Copied")
 _LEAVES = (Tensor, np.ndarray, np.generic, int, float, str, bytes, bytearray)
-_CONTAINERS = dict, OrderedDict, list, set
+CONTAINERS = dict, OrderedDict, list, set
 _ENTRIES = ("forward", "__call__", "predict")
 
 
@@ -74,7 +74,7 @@ def view_of(model: nn.Module, views: dict[int, nn.Module] | None = None) -> nn.M
         view = views[id(model)] = object.__new__(type(model))
         own = vars(view)
         for name, value in vars(model).items():
-            own[name] = value.copy() if type(value) in _CONTAINERS else value
+            own[name] = value.copy() if type(value) in CONTAINERS else value
         own["training"] = False
         if isinstance(view, nn.DataParallel):
             view.device_ids = []

@@ -1,7 +1,11 @@
 """`hypothesis_of`: a user's own network as the `h` that a measure reads."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import is_
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pacgibbs.engine.task import Split, Task, twice_differentiable
 from pacgibbs.hypotheses import Hypotheses
 from pacgibbs.intake.calling import Call, uncompiled
-from pacgibbs.intake.copying import moved, private_copy, registered, view_of
+from pacgibbs.intake.copying import CONTAINERS, moved, private_copy, registered, view_of
 from pacgibbs.intake.data import rows
 from pacgibbs.intake.fresh import Fresh, build
 from pacgibbs.intake.heads import Head, head_of
@@ -63,17 +67,15 @@ def hypothesis_of(
         reading = _reading_of(model, inputs, len(labels))
         network = reading.network(model, inputs, len(labels))
         classes = _classes(labels, reading.classes).to(network.device)
-        task = Task(network.plain, Split(reading.call.prepared(network.module, inputs), classes))
         row, start = (network.as_used(_flat(each, network)) for each in (weights, reference))
         if not row.requires_grad:
             row = row.clone().requires_grad_()
-        h, own = task.alone(row, start, task.train.every[None], None, PROTOCOLS[protocol])
-    # Each call runs the network again, since the caller's backward pass frees what the last kept.
-    return replace(
-        h,
-        risk=lambda other=None: h.risk(own if other is None else other),
-        logits=lambda other=None: h.logits(own if other is None else other),
-    )
+        plain = copy.copy(network.plain)
+        plain.own = row, plain.layers(row)  # so that a risk has a gradient in `h.layers` too
+        task = Task(plain, Split(inputs, classes))
+        # Nothing is kept between calls of `risk`, since the caller's backward pass would free it.
+        index = task.train.every[None]
+        return task.stepping(row, start, index, None, PROTOCOLS[protocol], keeps=False)
 
 
 def _flat(given: Tensor | Mapping[str, Tensor] | None, network: ModuleModel) -> Tensor:
@@ -99,39 +101,65 @@ def _classes(labels: Tensor, count: int) -> Tensor:
 class _AllAtOnce(ModuleModel):
     """It gets the inputs as they are, so the examples need not lie along the first axis."""
 
+    own: tuple[Tensor, dict[str, Tensor]] | None = None  # the weights of one `h`, and their layers
+
+    def layers(self, weights: Tensor) -> dict[str, Tensor]:
+        return self.own[1] if self.own and weights is self.own[0] else super().layers(weights)
+
     def inputs(self, x: Any, index: Tensor) -> Any:
-        return x
+        return x if self._is_ready(x) else self.call.prepared(self.module, x)
 
     def logits(self, weights: Tensor, x: Any, index: Tensor) -> Tensor:
-        # A script keeps its inputs for a backward pass in any mode, and its optimised form has no
-        # second derivative.
-        graph = torch.is_grad_enabled()
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(graph),
-            twice_differentiable(),
-            torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
-        ):
-            return self.outputs(weights[0], rows.copied(x), index.shape[1])[None]
+        with twice_differentiable():
+            return self.outputs(weights, rows.copied(self.inputs(x, index)), index.shape[1])[None]
+
+    def loss(
+        self, weights: Tensor, x: Any, y: Tensor, index: Tensor, factors: Tensor | None = None
+    ) -> Tensor:
+        return self.losses.smooth(self.logits(weights, x, index), y[None]).mean(1)
+
+    def _is_ready(self, x: Any) -> bool:
+        is_plain = type(x) is Tensor and not x.requires_grad and not x.is_sparse
+        return is_plain and self.call.cast == "tensors" and x.device == self.device
 
 
-@dataclass(frozen=True)
+class _Scripted(_AllAtOnce):
+    """A script keeps its inputs in any mode, and its optimised form has no second derivative."""
+
+    def logits(self, weights: Tensor, x: Any, index: Tensor) -> Tensor:
+        graph, plainly = torch.is_grad_enabled(), torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
+        with torch.inference_mode(False), torch.set_grad_enabled(graph), plainly:
+            return super().logits(weights, x, index)
+
+
+@dataclass
 class _Reading:
-    """What trying a model has shown. It holds no weights, so it cannot hold old ones."""
+    """What trying a model has shown."""
 
-    outline: Hashable
+    outline: tuple[Any, ...]
     call: Call
     head: Head
     way: Way
     classes: int
     rows_first: bool  # the examples lie along the inputs' first axis
     view_suffices: bool  # otherwise each call makes a whole copy
+    parts: list[Any] = field(default_factory=list)  # of the model, when `view` was made
+    forms: list[Any] = field(default_factory=list)
+    view: _AllAtOnce | None = None  # it shares the model's tensors, so it has no old values
 
-    def network(self, model: nn.Module, inputs: Any, count: int) -> ModuleModel:
+    def network(self, model: nn.Module, inputs: Any, count: int) -> Any:
         if self.rows_first and (given := rows.count_of(inputs)) != count:
             raise ValueError(f"there are {given:,} inputs, but {count:,} labels")
-        module = view_of(model) if self.view_suffices else _built(model, inputs, count)[0].module
-        return _AllAtOnce(module, self.call, self.head, way=self.way)
+        if self.view:
+            return self.view
+        if not self.view_suffices:
+            return _Scripted(
+                _built(model, inputs, count)[0].module, self.call, self.head, way=self.way
+            )
+        network = _AllAtOnce(view_of(model), self.call, self.head, way=self.way)
+        if self.parts and not self.way.folds and not network.has_fixed_entries:
+            self.view = network
+        return network
 
 
 _readings = WeakIdKeyDictionary()
@@ -143,19 +171,51 @@ def _reading_of(model: nn.Module, inputs: Any, count: int) -> _Reading:
         raise ValueError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     if not count:
         raise ValueError("labels is empty")
-    kinds = rows.mapped(lambda each: (type(each), getattr(each, "dtype", None)), inputs)
-    outline = repr(kinds), *map(_outline_of, model.modules())
-    if model not in _readings or _readings[model].outline != outline:
+    kinds = [(type(each), getattr(each, "dtype", None)) for each in rows.columns(inputs)]
+    kinds.append((type(inputs), [*inputs] if isinstance(inputs, Mapping) else None))
+    known, parts, forms = _readings.get(model), list[Any](), list[Any](kinds)
+    _gather(model, parts, forms)
+    if known and known.forms == forms and _are_the_same(known.parts, parts):
+        return known
+    outline = kinds, *map(_outline_of, model.modules())
+    if not known or known.outline != outline:
         with uncompiled(), seeded(stream("checks")):
-            _readings[model] = _tried(model, inputs, count, outline)
-    return _readings[model]
+            known = _readings[model] = _tried(model, inputs, count, outline)
+    # A part that leads back to the model would keep it alive.
+    leads_back = any(
+        each is model
+        or isinstance(each, MethodType | partial)
+        or getattr(each, "__closure__", None)
+        for each in parts
+    )
+    known.parts, known.forms, known.view = [] if leads_back else parts, forms, None
+    return known
+
+
+def _are_the_same(old: list[Any], new: list[Any]) -> bool:
+    return len(old) == len(new) and all(map(is_, old, new))
+
+
+def _gather(layer: nn.Module, parts: list[Any], forms: list[Any]) -> None:
+    """Every object that a view takes over, and whatever can change in a parameter."""
+    for name, value in vars(layer).items():
+        if type(value) not in CONTAINERS:
+            parts.append(value if name != "training" else None)
+        elif value:
+            parts += value.values() if isinstance(value, dict) else value
+    for each in layer._parameters.values():
+        if each is not None:
+            forms += each.requires_grad, each.dtype, each.device, each.shape
+    for child in layer._modules.values():
+        if child is not None:
+            _gather(child, parts, forms)
 
 
 def _outline_of(layer: nn.Module) -> tuple[Any, ...]:
     tensors = (each for each in layer._parameters.values() if each is not None)
     return (
         type(layer),
-        *(each for each in vars(layer).values() if type(each) in _SETTINGS),
+        *(v for name, v in vars(layer).items() if type(v) in _SETTINGS and name != "training"),
         *((each.requires_grad, each.dtype, each.device, each.shape) for each in tensors),
         *(name for name, _ in layer._buffers.items()),
         *layer._forward_pre_hooks,
@@ -163,7 +223,7 @@ def _outline_of(layer: nn.Module) -> tuple[Any, ...]:
     )
 
 
-def _tried(model: nn.Module, inputs: Any, count: int, outline: Hashable) -> _Reading:
+def _tried(model: nn.Module, inputs: Any, count: int, outline: tuple[Any, ...]) -> _Reading:
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError(
             "the model has a lazy layer with no weights yet. Call the model once first."

@@ -115,6 +115,10 @@ class ModuleModel(Model):
         flat = torch.cat([parameter.detach().flatten() for parameter in self._trainable.values()])
         return flat.to(torch.promote_types(flat.dtype, torch.float32))
 
+    @property
+    def has_fixed_entries(self) -> bool:
+        return self._fixed is not None
+
     def in_use(self, weights: Tensor) -> Tensor:
         if self._fixed is None:
             return weights
