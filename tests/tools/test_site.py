@@ -514,7 +514,10 @@ def test_in_jupyterlab_saving_an_untouched_notebook_changes_nothing(lab, browser
     written = copy.stat().st_mtime_ns
     page = open_in_lab(lab, browser, "../build/untouched.ipynb", 700)
     page.get_by_text("| Idle").wait_for(timeout=90_000)
-    page.keyboard.press("Control+s")
-    wait_until(lambda: copy.stat().st_mtime_ns != written)
+    with page.expect_response(
+        lambda reply: reply.request.method == "PUT" and "untouched" in reply.url
+    ):
+        page.locator("[data-command='docmanager:save']:visible").click()
+    assert copy.stat().st_mtime_ns != written
     page.close()
     assert copy.read_text("utf-8") == original.read_text("utf-8")
