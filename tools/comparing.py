@@ -1,11 +1,13 @@
 """Holding recomputed runs to the committed ones.
 
-If both records come from an exact platform, every measurement must agree to the last bit.
+If both records come from an exact platform, every measurement must agree to the last bit; or, if
+only one had AVX-512, to 13 digits, since torch then adds a float64 softmax in another order.
 Otherwise rounding sends a chain another way, as likely up as down, while a fault moves the runs
 alike. So their differences are pooled, in one signed-rank test for each plotted quantity.
 """
 
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -117,8 +119,17 @@ class Repeat:
         return all(each.provenance.get("exact") for each in (self.old, self.new))
 
     @property
+    def changed(self) -> list[str]:
+        """The measurements that differ."""
+        old, new = self.old.measurements, self.new.measurements
+        names = [name for name in sorted(old | new) if old.get(name) != new.get(name)]
+        if len({"AVX512" in each.provenance["processor"] for each in (self.old, self.new)}) == 1:
+            return names
+        return [name for name in names if not _is_close(old.get(name), new.get(name))]
+
+    @property
     def is_identical(self) -> bool:
-        return self.old.measurements == self.new.measurements
+        return not self.changed
 
     @property
     def fault(self) -> str:
@@ -129,7 +140,7 @@ class Repeat:
             f"{self.run.kind} {self.run.key}",
         )
         if self.must_be_identical and not self.is_identical:
-            name = min(name for name in old | new if old.get(name) != new.get(name))
+            name = self.changed[0]
             return f"{name} is {new.get(name)}, and was {old.get(name)}, in {where}"
         drawn = old.get("uniform_nu"), new.get("uniform_nu")  # this rests on no chain
         if all(drawn) and not self.run.needs and not np.isclose(*drawn, 1e-3, 1e-5):
@@ -145,6 +156,17 @@ class Repeat:
             floor = 0.01 * (abs(old[name]) + abs(new[name])) + 1e-9
             found[name] = (new[name] - old[name]) / (np.std(known) + floor)
         return found
+
+
+def _is_close(old: Any, new: Any) -> bool:
+    are_floats = isinstance(old, float) and isinstance(new, float)
+    return are_floats and math.isclose(old, new, rel_tol=1e-13, abs_tol=1e-15)
+
+
+def is_steady(point: Mapping[Run, Record]) -> bool:
+    """Whether its seeds' test errors lie so close together that a shift would show."""
+    errors = [values_of(run, record).get("test error", np.nan) for run, record in point.items()]
+    return len(errors) > 2 and bool(np.ptp(errors) < 0.08 * np.mean(errors))
 
 
 def repeats_of(runs: Sequence[Run], new: Store, committed: Store) -> list[Repeat]:

@@ -32,7 +32,8 @@ from tools import comparing, drawings, figures
 from tools.notebooks import ROOT, Notebook, NotebookError, all_notebooks
 
 Points = dict[str, dict[Run, Record]]
-_PLANNED = 0.6  # of the budget. The rest is for a slower machine.
+_OF_CHAINS, _CHAINS_FIRST = ("Figure 2", "Figure 3", "Figure 5", "Figure 6"), 20  # to pool
+_PLANNED = 0.7  # of the budget. The rest is for a slower machine.
 _USUAL_BUDGET = "10m"
 _FRESH_TRAININGS = 300  # seconds of budget from which the shipped predictors are scored
 
@@ -51,13 +52,15 @@ def sampled(
     for figure, points in by_figure.items():
         own = [each for each in points.values() if price_of(*next(iter(each.items()))) <= longest]
         chance.shuffle(own)
-        # An exact record shows the least fault, so those are taken first, from the end.
-        queues[figure] = sorted(own, key=lambda point: all(map(_is_exact, point.values())))
+        # Exact records and steady points show the least fault, and are taken first, from the end.
+        queues[figure] = sorted(
+            own, key=lambda p: (all(map(_is_exact, p.values())), comparing.is_steady(p))
+        )
     spent, chosen = dict.fromkeys(queues, 0.0), {}
-    # The first paper's own figures have most of the runs, and get three times the share.
-    shares = {figure: 3 if figure.startswith("Figure") else 1 for figure in queues}
     while waiting := [figure for figure, queue in queues.items() if queue]:
-        figure = min(waiting, key=lambda each: spent[each] / shares[each])
+        if len(chosen) < _CHAINS_FIRST:
+            waiting = [figure for figure in waiting if figure in _OF_CHAINS] or waiting
+        figure = min(waiting, key=spent.__getitem__)
         run, record = chance.choice(list(queues[figure].pop().items()))
         if (price := price_of(run, record)) <= room and run not in chosen:
             chosen[run] = None

@@ -3,6 +3,7 @@
 import random
 import shutil
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -83,6 +84,10 @@ def test_only_the_platform_decides_whether_the_last_bit_counts(committed):
             RUNS[0], old, Record(nudged, old.provenance | {"exact": exact}), []
         )
         assert comparing.verdict_of(RUNS, [repeat], "").startswith(expected)
+    other = "AMD, AVX2" if "AVX512" in old.provenance["processor"] else "AMD, AVX512"
+    for factor, changed in ((1, []), (1 + 1e-11, ["test_loss"])):
+        new = Record(nudged | {"test_loss": factor * nudged["test_loss"]}, {"processor": other})
+        assert comparing.Repeat(RUNS[0], old, new, []).changed == changed
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tex", "png", "pdf", "md"])
@@ -125,9 +130,10 @@ def published_points():
 
 
 @pytest.mark.slow
-def test_the_pooled_test_seldom_cries_wolf_and_sees_a_tenth(published_points):
+def test_the_pooled_test_seldom_cries_wolf_and_sees_a_tenth(published_points, monkeypatch):
     """Another seed stands for a run that has drifted, which errs on the side of more noise."""
     every = {point: own for each in published_points.values() for point, own in each.items()}
+    monkeypatch.setattr(comparing, "kl_inverse", cache(comparing.kl_inverse))  # for speed
     chance, alarms, catches = random.Random(0), [], []
 
     def repeat(run, factor):
@@ -137,7 +143,7 @@ def test_the_pooled_test_seldom_cries_wolf_and_sees_a_tenth(published_points):
         return comparing.Repeat(run, old, Record(new.measurements | shifted, {}), others)
 
     for _ in range(20):
-        chosen = reproduce.sampled(published_points, 720, 200, chance)  # ten minutes on two cores
+        chosen = reproduce.sampled(published_points, 840, 200, chance)  # ten minutes on two cores
         chosen = [run for run in chosen if len(every[comparing.point_of(run)]) > 2]
         for factor, found, count in ((1, alarms, 50), (1.1, catches, 5)):
             for _ in range(count):
@@ -164,6 +170,5 @@ def test_two_published_chains_repeat_to_the_last_bit(tmp_path):
     ]
     runs = [next(run for run in exact if run.measure == name) for name in ("dist_fro", "path_norm")]
     compute_here(runs, new := Store(tmp_path))
-    assert [new.read(run).measurements for run in runs] == [
-        store.read(run).measurements for run in runs
-    ]
+    repeats = comparing.repeats_of(runs, new, store)
+    assert [(each.must_be_identical, each.changed) for each in repeats] == [(True, [])] * 2

@@ -42,7 +42,7 @@ class Slider:
             f'data-frames="{html.escape(json.dumps(frames))}" oninput="{_ON_INPUT}"> '
             f"<output>{html.escape(caption)}</output></label>"
         )
-        picture = f'<img src="{source}" alt="{html.escape(self.alt)}" style="max-width: 100%">'
+        picture = f'<img src={source!r} alt="{html.escape(self.alt)}" style="max-width: 100%">'
         return f'<div class="slider">{control}<br>{picture}</div>'
 
 

@@ -49,7 +49,8 @@
 
   // A formula in a sentence becomes plain symbols. One on its own line is left out, as is folded code.
   function plainSnippets() {
-    const toText = Search.htmlToText;
+    const [toText, summary] = [Search.htmlToText, Search.makeSearchSummary];
+    Search.makeSearchSummary = (...given) => summary(...given) ?? document.createElement("p"); // an entry of the index has no text
     Search.htmlToText = (html, anchor) => {
       const page = new DOMParser().parseFromString(html, "text/html");
       page.querySelectorAll("div.math, details").forEach((each) => each.remove());
