@@ -36,7 +36,7 @@ def test_every_committed_kind_is_pinned():
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.kind}-{run.key[:6]}")
 def test_a_stored_run_is_recomputed(run, recomputed):
     stored, found = STORED.read(run).measurements, recomputed.read(run).measurements
-    assert stored.keys() == found.keys()
+    assert stored.keys() == found.keys() - {"signature"}  # which an own measure's has gained
     if getattr(run, "network", None) == "batch_norm_cnn":
         # A bias before a normalisation has only rounding for a gradient, which Adam turns into
         # whole steps. That can change the chosen prior, so the next test pins this more closely.

@@ -66,6 +66,7 @@ def test_a_figure_states_the_delta_of_the_bounds_that_it_draws(tmp_path):
 
 def test_every_committed_csv_states_its_delta():
     found = {path.stem: set(pd.read_csv(path).delta) for path in COMMITTED.glob("*.csv")}
+    assert found.pop("pick_to_learn") == {0.005}  # as for the published figure beside it
     assert all(each == {0.1 if "small" in name else 0.05} for name, each in found.items())
 
 

@@ -113,11 +113,6 @@ class _AllAtOnce(ModuleModel):
         with twice_differentiable():
             return self.outputs(weights, rows.copied(self.inputs(x, index)), index.shape[1])[None]
 
-    def loss(
-        self, weights: Tensor, x: Any, y: Tensor, index: Tensor, factors: Tensor | None = None
-    ) -> Tensor:
-        return self.losses.smooth(self.logits(weights, x, index), y[None]).mean(1)
-
     def _is_ready(self, x: Any) -> bool:
         is_plain = type(x) is Tensor and not x.requires_grad and not x.is_sparse
         return is_plain and self.call.cast == "tensors" and x.device == self.device
