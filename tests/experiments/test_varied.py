@@ -121,7 +121,7 @@ def test_a_study_with_no_records_in_reach_says_so(store):
 @pytest.mark.slow
 def test_with_no_time_to_compute_every_figure_is_drawn_as_missing(tmp_path, drawing_here):
     figures.main("figures", "profile=smoke", "budget=0s", f"records={tmp_path}")
-    assert len(list(tmp_path.glob("*.csv"))) == 24 and Study(records=tmp_path).store.is_empty()
+    assert len(list(tmp_path.glob("*.csv"))) == 26 and Study(records=tmp_path).store.is_empty()
     assert "runs missing" in (tmp_path / "README.md").read_text()
 
 
