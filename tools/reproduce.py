@@ -103,7 +103,7 @@ def norms_that_differ(points: Points) -> list[str]:
     found = set()
     task = task_of(Data("mnist", "sample", 10), torch.device("cpu"))
     for run, record in (each for point in points.values() for each in point.items()):
-        is_plain_norm = getattr(run, "variant", None) == "plain" and run.measure in NORMS
+        is_plain_norm = run.kind == "chain" and run.variant == "plain" and run.measure in NORMS
         if is_plain_norm and run.protocol == "released" and "uniform_nu" in record.measurements:
             protocol = PROTOCOLS[run.protocol]
             draw, reference = (

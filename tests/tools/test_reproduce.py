@@ -172,3 +172,14 @@ def test_two_published_chains_repeat_to_the_last_bit(tmp_path):
     compute_here(runs, new := Store(tmp_path))
     repeats = comparing.repeats_of(runs, new, store)
     assert [(each.must_be_identical, each.changed) for each in repeats] == [(True, [])] * 2
+
+
+@pytest.mark.slow
+def test_every_published_kind_of_run_can_be_compared(published_points):
+    every = {point: own for each in published_points.values() for point, own in each.items()}
+    assert reproduce.norms_that_differ(every) == []
+    for run, record in {
+        run.kind: (run, r) for own in every.values() for run, r in own.items()
+    }.values():
+        repeat = comparing.Repeat(run, record, record, [])
+        assert comparing.bar_of(run) and not any(repeat.differences().values())
