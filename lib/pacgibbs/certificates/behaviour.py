@@ -119,16 +119,9 @@ def choices(values: Any, reading: str) -> list[Any]:
     return (values.astype(float) if values.dtype.kind in "biuf" else values)[:, 0].tolist()
 
 
-def is_of_function(behaviour: Behaviour) -> bool:
-    """Or of an estimator. Before format 4, only those had digests."""
-    return bool(behaviour.get("function", "digests" in behaviour))
-
-
 def shareable(behaviour: Behaviour, model: Any) -> Behaviour:
     """Without what could give training values away: format 2's probes, and digests of values."""
     kept = {n: v for n, v in behaviour.items() if n not in ("held", "digests", "parameters")}
-    if behaviour:
-        kept["function"] = is_of_function(behaviour)
     if kept.pop("responses", None) is None:
         return kept
     call, outline = call_of(kept), probes.without_ranges(kept["inputs"])
@@ -138,11 +131,9 @@ def shareable(behaviour: Behaviour, model: Any) -> Behaviour:
 
 def takes(model: Any, behaviour: Behaviour) -> bool:
     """Whether there are probes, and the model takes them all."""
-    if not (sets := [grid["set"] for grid in behaviour.get("probes", {}).get("grids", ())]):
-        return False
-    return len(
-        responses(private_copy(model), call_of(behaviour), behaviour["inputs"], sets)
-    ) == len(sets)
+    sets = [grid["set"] for grid in behaviour.get("probes", {}).get("grids", ())]
+    found = sets and responses(private_copy(model), call_of(behaviour), behaviour["inputs"], sets)
+    return 0 < len(found) == len(sets)
 
 
 def responds_otherwise(behaviour: Behaviour, copied: Any, own: Any) -> bool:

@@ -257,7 +257,7 @@ class Certificate:
     def _open_with(self, own: Any, data: Any, loss: Loss | None) -> None:
         """With the stored weights if they fit, or else as it is, as for a merged adapter."""
         reasons, candidates = [], [(self._copy_of(own), own)]
-        if isinstance(own, nn.Module) and not behaviour.is_of_function(self._behaviour):
+        if isinstance(own, nn.Module) and self._weights:
             try:
                 loaded = self._loaded(self._copy_of(own))
                 candidates.insert(0, (loaded, loaded))

@@ -9,16 +9,13 @@ What is known to fail raises a ValueError. What cannot be told becomes a doubt, 
 with a doubt is not rigorous.
 """
 
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from pacgibbs.certificates import behaviour, probes
@@ -115,7 +112,7 @@ def score(
             spots.add(block, outputs)
             tally.add(outputs, block)
             for each, values in tally.latest.items():
-                sums[each] += row_sums(block, values if tally.loss else _numbered(values))
+                sums[each] += row_sums(block, values)
             shapes.add(probes.row_shapes(block.inputs))
             shown.update(len(block))
 
@@ -144,7 +141,6 @@ def score(
                 require_same_losses(tally.loss, own, first, tally.first_losses)
     tally.classes.finish()
     doubts += _unclear_outputs(tally, model) + _shared_values(reads, twin_reads)
-    found["function"] = not isinstance(model, nn.Module)
     if trace := behaviour.trace_of(twin, found):
         # A model may branch on the length of its input, and the probes have only one.
         found |= {"unused": trace.unused, "operations": trace.digest if len(shapes) == 1 else None}
@@ -177,13 +173,6 @@ def score_held_out(
     with bar("scoring", reading.source.total, progress, "example") as shown:
         found = score(model, chain([first], blocks), call, reading.findings, tally, shown)
     return replace(found, behaviour=found.behaviour | {"tensors": are_tensors(first)})
-
-
-def _numbered(predictions: NDArray[Any]) -> NDArray[Any]:
-    """A number for each label, which is the same for True, 1 and 1.0."""
-    as_given = predictions.astype(float if predictions.dtype.kind in "biuf" else str)
-    labels, places = np.unique(as_given, return_inverse=True)
-    return np.array([zlib.crc32(ascii(each).encode()) % 997 for each in labels.tolist()])[places]
 
 
 def _trial(first: Block) -> Block:

@@ -14,14 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pacgibbs.certificates.weights import raw_bytes
 from pacgibbs.intake.calling import Call, output_parts
 from pacgibbs.intake.data import rows
-from pacgibbs.intake.reads import storage_of
+from pacgibbs.intake.reads import Watcher, storage_of
 
 # Ways out of torch that are no operation.
 _EXITS = ("numpy", "__array__", "__dlpack__", "tolist", "data_ptr", "apply_", "map_")
@@ -50,7 +49,7 @@ def traced(module: nn.Module, call: Call, inputs: Any) -> Trace:
     return Trace(operations.hasher.hexdigest()[:32] if operations.whole else None, unused)
 
 
-class _Operations(TorchDispatchMode):
+class _Operations(Watcher):
     def __init__(self, module: nn.Module, inputs: Any) -> None:
         super().__init__()
         self.packages = {type(part).__module__.partition(".")[0] for part in module.modules()}
@@ -59,10 +58,6 @@ class _Operations(TorchDispatchMode):
         self.read = WeakIdKeyDictionary()  # storages
         self.varying = WeakIdKeyDictionary()  # storages whose values depend on the inputs
         self._made(rows.columns(inputs), varies=True)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would spend seconds importing its compiler
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kw: Any = None) -> Any:
         if function.namespace == "profiler":

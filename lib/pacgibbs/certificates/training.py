@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -19,16 +18,9 @@ from pacgibbs.support.precision import BLOCK
 from pacgibbs.support.progress import Forecast, bar
 from pacgibbs.support.randomness import seeded, stream
 
+Decay = tuple[Tensor, Tensor]  # centre and rates: Σ rates × (w − centre)²/2 joins the summed loss
 _STRENGTHS = 1.0, 3.0, 10.0, 30.0, 100.0, 300.0  # 1/C, in scikit-learn's terms
 _GAINS = tuple(2 ** (power / 4) for power in range(-16, 21))
-
-
-@dataclass(frozen=True)
-class Decay:
-    """Adds Σ rates × (w − centre)²/2 to the summed loss."""
-
-    centre: Tensor
-    rates: Tensor
 
 
 def default_epochs(count: int, least: int = 10) -> int:
@@ -91,9 +83,8 @@ def fit(
             own = units.apply(weights)[None]
             descend(model.fitting_loss(own, train.inputs, train.labels, batch[None])[0])
             if decay and weights.grad is not None:
-                weights.grad.addcmul_(
-                    decay.rates, weights.detach() - decay.centre, value=1 / len(index)
-                )
+                centre, rates = decay
+                weights.grad.addcmul_(rates, weights.detach() - centre, value=1 / len(index))
             optimiser.step()
             shown.update()
             if forecast:
@@ -149,7 +140,7 @@ def fit_with_decay(
     for centre in [0 * given, given][: 1 + problem.options.independent_weights]:
         weights, before = free, math.inf
         for strength in _STRENGTHS:
-            weights = trained(rest, 0.1, weights, Decay(centre, strength * matrices))
+            weights = trained(rest, 0.1, weights, (centre, strength * matrices))
             if (loss := loss_aside(weights)) < least:
                 least, best = loss, (weights, strength, centre)
             if loss > 1.1 * before:
@@ -158,7 +149,7 @@ def fit_with_decay(
     weights, strength, centre = best
     if not strength:  # then there is nothing to guard against, and it gets all its steps
         return trained(index, 1, None, None), 0.0
-    return trained(index, 0.4, weights, Decay(centre, strength * matrices)), strength
+    return trained(index, 0.4, weights, (centre, strength * matrices)), strength
 
 
 def untrained_centre(problem: Problem, start: Tensor) -> Tensor:

@@ -137,16 +137,18 @@ def storage_of(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
-class _Operations(TorchDispatchMode):
+class Watcher(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would spend seconds importing its compiler
+
+
+class _Operations(Watcher):
     """Sees every operation on tensors, in scripted code too."""
 
     def __init__(self, reads: Reads) -> None:
         super().__init__()
         self.reads = reads
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would spend seconds importing its compiler
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kw: Any = None) -> Any:
         result = function(*args, **(kw or {}))

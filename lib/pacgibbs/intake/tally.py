@@ -1,6 +1,7 @@
 """Reading a model's outputs as predictions, and adding up its losses."""
 
 import math
+import zlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -103,7 +104,7 @@ class Tally:
             self.other_widths = {each.shape[1] for each in others if each.ndim == 2}
             readings = self._predictions(as_matrix(main, len(block)), block, first)
             labels = self._positions(block, first)
-        self.latest = readings
+        self.latest = {reading: _numbered(each) for reading, each in readings.items()}
         for reading, predictions in readings.items():
             self._counts[reading].add(np.asarray(predictions != labels), labels, predictions)
 
@@ -167,6 +168,13 @@ class Tally:
         self.levels[None] += level_sums(values)
         for label in () if classes is None else np.unique(classes).tolist():
             self.levels[label] += level_sums(values[classes == label])
+
+
+def _numbered(predictions: NDArray[Any]) -> NDArray[Any]:
+    """A number for each label, which is the same for True, 1 and 1.0."""
+    as_given = predictions.astype(float if predictions.dtype.kind in "biuf" else str)
+    labels, places = np.unique(as_given, return_inverse=True)
+    return np.array([zlib.crc32(ascii(each).encode()) % 997 for each in labels.tolist()])[places]
 
 
 def not_finite(block: Block, row: int, first: int) -> ValueError:
