@@ -26,7 +26,7 @@ from pacgibbs import (
     kl,
     network,
 )
-from pacgibbs.certificates import checks
+from pacgibbs.certificates import scoring
 from pacgibbs.certificates import sgld as gibbs
 from pacgibbs.certificates.gaussian import Posterior
 from pacgibbs.engine.model.paper import PaperModel
@@ -55,14 +55,14 @@ def regularised():
 @pytest.fixture
 def scored(monkeypatch):
     """The inputs and labels that the last certificate scored."""
-    seen, score = [], checks.score
+    seen, score = [], scoring.score
 
     def watched(model, blocks, *rest):
         blocks = list(blocks)
         seen[:] = (torch.cat([torch.as_tensor(getattr(b, part)) for b in blocks]) for part in PARTS)
         return score(model, blocks, *rest)
 
-    monkeypatch.setattr(checks, "score", watched)
+    monkeypatch.setattr(scoring, "score", watched)
     return seen
 
 

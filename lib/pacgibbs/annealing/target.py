@@ -98,8 +98,10 @@ class Gradients:
         target, train, measure = self.target, self.target.task.train, self._measure
         weights, terms = weights if self._units is None else self._units * weights, []
         if target.beta:
-            given = train.inputs, train.labels, self._index.value, self._factors.value
-            of_risk = target.task.model.gradient(weights, *given)
+            index, factors = self._index.value, self._factors.value
+            of_risk = target.task.model.gradient(
+                weights, train.inputs, train.labels, index, factors
+            )
             terms.append(of_risk if target.beta == 1 else target.beta * of_risk)
         if measure:
             assert target.reference is not None

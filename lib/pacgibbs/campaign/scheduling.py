@@ -245,9 +245,16 @@ class _Campaign:
         for _ in range(places - sum(job.workers is pool for job in self.flying.values())):
             if (job := _take_ready(self.queue, pool, self.unfinished)) is None:
                 return
-            given = job.group, _inputs(job.group, self.store), job.device, False
-            limits = self.store.checkpoint_folder(job.group), self.deadline - time.monotonic()
-            self.flying[pool.executor.submit(execute, *given, *limits)] = job
+            future = pool.executor.submit(
+                execute,
+                job.group,
+                _inputs(job.group, self.store),
+                job.device,
+                every_array=False,
+                checkpoints=self.store.checkpoint_folder(job.group),
+                budget=self.deadline - time.monotonic(),
+            )
+            self.flying[future] = job
 
     def land(self, future: _Results) -> None:
         job, error = self.flying.pop(future), _error(future)

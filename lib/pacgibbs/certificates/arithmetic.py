@@ -49,8 +49,10 @@ def require_consistent(certificate: "Certificate", parts: Mapping[str, Any]) -> 
     """Raises unless every bound follows from what else the certificate says."""
     risk, n, settings = certificate.empirical_risk, certificate.n, certificate.settings
     if certificate.method != "holdout":
-        given = certificate.method, risk, n, certificate.delta, certificate.complexity, settings
-        _require("bound", certificate.bound, trained_bound(*given))
+        bound = trained_bound(
+            certificate.method, risk, n, certificate.delta, certificate.complexity, settings
+        )
+        _require("bound", certificate.bound, bound)
         if terms := settings.get("complexity_parts"):
             _require("complexity", certificate.complexity, sum(terms.values()))
         if certificate.rigorous and (certificate.method == "gibbs" or certificate.complexity < 0):

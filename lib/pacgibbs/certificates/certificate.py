@@ -21,8 +21,8 @@ from pacgibbs.certificates import (
     stored_json,
     weights,
 )
-from pacgibbs.certificates.checks import Scored
 from pacgibbs.certificates.comparison import Verdict
+from pacgibbs.certificates.scoring import Scored
 from pacgibbs.certificates.stored_json import FORMAT
 from pacgibbs.intake import returned
 from pacgibbs.intake.calling import CASTS
@@ -234,8 +234,10 @@ class Certificate:
 
     def _remind(self, model: Any) -> None:
         if known := self._behaviour:
-            given = known.get("columns", []), class_names(self.settings.get("classes"))
-            returned.remind(model, behaviour.call_of(known), *given, known.get("tensors", True))
+            call, classes = behaviour.call_of(known), class_names(self.settings.get("classes"))
+            returned.remind(
+                model, call, known.get("columns", []), classes, known.get("tensors", True)
+            )
 
     def _verdict(
         self, copied: Any, own: Any, data: Any, loss: Loss | None

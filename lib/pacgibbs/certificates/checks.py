@@ -1,4 +1,4 @@
-"""Scoring a model for a certificate. Every method ends here, where four things are checked.
+"""What is asked of a model once it has been scored. Four things must hold.
 
 1. Nothing that has seen the scored examples gets in unpaid.
 2. The weights that are scored and returned are those that the bound pays for.
@@ -9,10 +9,9 @@ What is known to fail raises a ValueError. What cannot be told becomes a doubt, 
 with a doubt is not rigorous.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,29 +19,16 @@ from torch import Tensor, nn
 
 from pacgibbs.certificates import behaviour, probes
 from pacgibbs.intake import own_call
-from pacgibbs.intake.calling import Call, find_call, is_light, rounds_by_batch, uncompiled
-from pacgibbs.intake.copying import evaluated_copy, registered
-from pacgibbs.intake.data import rows
-from pacgibbs.intake.data.examples import are_tensors
-from pacgibbs.intake.data.labels import Classes, class_names
-from pacgibbs.intake.data.reading import Findings, Reading, row_sums
+from pacgibbs.intake.calling import Call
+from pacgibbs.intake.copying import registered
+from pacgibbs.intake.data.reading import Findings
 from pacgibbs.intake.data.source import Block
 from pacgibbs.intake.fresh import DECLARE
-from pacgibbs.intake.heads import reading_of
 from pacgibbs.intake.reads import Reads, address
-from pacgibbs.intake.returned import classes_of, columns_of
-from pacgibbs.intake.tally import Count, Tally
-from pacgibbs.intake.user_loss import Loss, require_same_losses
-from pacgibbs.support.precision import BLOCK, exact_float32
-from pacgibbs.support.progress import bar
-from pacgibbs.support.randomness import seeded, stream
+from pacgibbs.intake.tally import Tally
+from pacgibbs.intake.user_loss import require_same_losses
 
 _TRIAL = 16  # examples on which a model is tried again
-_LARGE_BLOCK = 1024  # an estimator's call, or a light module's, costs much more than its rows do
-_SINGLY = (
-    "Dynamic quantisation rounds by the whole batch, so each example was scored alone. "
-    "The bound is for the model called in that way."
-)
 
 
 @dataclass(frozen=True)
@@ -55,137 +41,40 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Scored:
-    model: Any
+class Evidence:
+    own: Any  # the user's object
+    scored: Any  # the copy that met the examples
+    twin: Any  # a copy that has not run, and so shows what examples change
+    call: Call
+    reads: Reads  # of `scored`
+    training: Training | None
+    data: Findings
+    first: Block
+    on_trial: Any  # the outputs on `trial_of(first)`, before the scoring
+    on_first: Any
+    spots: own_call.Spots
     tally: Tally
-    behaviour: behaviour.Behaviour
-    findings: Findings
-    device: str
-    doubts: tuple[str, ...]
-    warnings: tuple[str, ...]  # which leave the guarantee standing
-    sums: list[float]  # which stand for every prediction, or with a loss for every loss
-    tried: list[tuple[Block, Any]]  # some of the examples, with their outputs
+    outline: probes.Outline
 
-    @property
-    def count(self) -> Count:
-        return self.tally.count
+    @cached_property
+    def responses(self) -> dict[int, Any]:
+        """The twin's, to made-up inputs."""
+        return behaviour.responses(self.twin, self.call, self.outline, behaviour.usable_sets())
 
 
-def call_for(model: Any, first: Block, classifies: bool) -> Call:
-    trial = _trial(first)
-    if not isinstance(model, nn.Module) and not isinstance(trial.inputs, tuple | Mapping):
-        return Call("untouched")  # there is only one way, and its own error says most
-    with uncompiled(), seeded(stream("checks")):
-        return find_call(evaluated_copy(model), trial.inputs, len(trial), classifies)
-
-
-@torch.no_grad()
-def score(
-    model: Any,
-    blocks: Iterable[Block],
-    call: Call,
-    findings: Callable[[], Findings],
-    tally: Tally,
-    shown: Any,
-    training: Training | None = None,
-) -> Scored:
-    """Score a private copy of `model` on `blocks`. `findings` is asked for after the last."""
-    first = next(rest := iter(blocks))
-    trial, call = _trial(first), replace(call, singly=rounds_by_batch(model) and first.has_rows)
-    with uncompiled(), exact_float32():
-        with seeded(stream("checks")):
-            # The twin meets the probes before any example, and so shows what examples change.
-            scored, twin = evaluated_copy(model), evaluated_copy(model)
-            reads, twin_reads = Reads(scored), Reads(twin)
-            reading = reading_of(call(scored, trial.inputs, reads), reads)
-            at_first = own_call.require_repeatable(scored, call, trial)
-        warnings = _note_reading(tally, reading)
-        if call.singly:
-            warnings.append(_SINGLY)
-
-        spots, shapes, of_first = own_call.Spots(), set(), None
-        sums: dict[str, Any] = defaultdict(float)
-        for block in chain([first], rest):
-            # Branches may read other values on other examples, so all of them are watched.
-            outputs = call(scored, block.inputs, reads if training else None)
-            of_first = own_call.values_of(outputs, len(block)) if block is first else of_first
-            spots.add(block, outputs)
-            tally.add(outputs, block)
-            for each, values in tally.latest.items():
-                sums[each] += row_sums(block, values)
-            shapes.add(probes.row_shapes(block.inputs))
-            shown.update(len(block))
-
-        with seeded(stream("checks")):
-            data, outline = findings(), probes.outline_of(first.inputs, list(shapes))
-            doubts = _unpaid_values(reads, training) + _changes(twin, scored, training)
-            before = behaviour.responses(twin, call, outline, behaviour.usable_sets())
-            read_as = None if tally.loss else "labels" if tally.gives_labels else tally.reading
-            found = behaviour.behaviour_of(twin, call, outline, before, read_as)
-            after = behaviour.responses(scored, call, outline, list(before))
-            again = own_call.values_of(call(scored, trial.inputs), len(trial))
-            if not (behaviour.agree(before, after) and own_call.same(at_first, again)):
-                raise ValueError(
-                    "the model changed while it was being scored: it learns from the examples that "
-                    "it is shown. Turn off any adaptation or memory in evaluation mode."
-                )
-            call(twin, trial.inputs, twin_reads)
-            own_call.require_its_columns(twin, call, first)
-            if data.flat and not training:
-                own_call.require_one_label(twin, call, first, bool(tally.loss))
-            doubts += data.doubts
-            doubts += _own_call(model, scored, twin, call, (first, of_first), spots, data)
-            if tally.loss and tally.first_losses is not None:
-                with own_call.borrowed(model):
-                    own = call(model, first.inputs)
-                require_same_losses(tally.loss, own, first, tally.first_losses)
-    tally.classes.finish()
-    doubts += _unclear_outputs(tally, model) + _shared_values(reads, twin_reads)
-    if trace := behaviour.trace_of(twin, found):
-        # A model may branch on the length of its input, and the probes have only one.
-        found |= {"unused": trace.unused, "operations": trace.digest if len(shapes) == 1 else None}
-    tried = spots.kept or [(replace(first, inputs=rows.copied(first.inputs), whole=True), of_first)]
-    device = next(iter(registered(scored).values()), torch.empty(0)).device.type
-    said, total = (tuple(doubts), tuple(warnings)), sums[tally.reading].round(6).tolist()
-    return Scored(scored, tally, found, data, device, *said, total, tried)
-
-
-def score_held_out(
-    model: Any,
-    data: Any,
-    classes: Iterable[Any] | None,
-    single_output: str | None,
-    loss: Loss | None,
-    by_class: bool,
-    independent_examples: bool,
-    progress: bool,
-) -> Scored:
-    """The model on all of `data`, which is read a block at a time."""
-    is_module = isinstance(model, nn.Module)
-    inputs = data[0] if isinstance(data, tuple) and data else None
-    size = BLOCK if is_module and not is_light(model, inputs) else _LARGE_BLOCK
-    reading = Reading(data, independent_examples, size, columns_of(model))
-    first = next(blocks := iter(reading))
-    call = call_for(model, first, loss is None)
-    reading.keys = call.keys
-    names = Classes(class_names(classes), classes_of(model), reading.source.headings.categories)
-    tally = Tally(names, single_output, loss, is_module, by_class)
-    with bar("scoring", reading.source.total, progress, "example") as shown:
-        found = score(model, chain([first], blocks), call, reading.findings, tally, shown)
-    return replace(found, behaviour=found.behaviour | {"tensors": are_tensors(first)})
-
-
-def _trial(first: Block) -> Block:
+def trial_of(first: Block) -> Block:
     return first.taken(slice(_TRIAL)) if first.has_rows and not first.whole else first
 
 
 # 1. Nothing that has seen the scored examples gets in unpaid.
 
 
-def _unpaid_values(reads: Reads, training: Training | None) -> list[str]:
-    if training is None or training.declared:
+def _unpaid_values(seen: Evidence) -> list[str]:
+    if seen.training is None or seen.training.declared:
         return []
-    if not (found := list(dict.fromkeys((*reads.unregistered(), *training.unregistered)))):
+    if not (
+        found := list(dict.fromkeys([*seen.reads.unregistered(), *seen.training.unregistered]))
+    ):
         return []
     return [
         f"The model reads values that are neither parameters nor buffers: {'; '.join(found[:4])}. "
@@ -194,11 +83,23 @@ def _unpaid_values(reads: Reads, training: Training | None) -> list[str]:
     ]
 
 
+def _require_no_memory(seen: Evidence) -> None:
+    trial = trial_of(seen.first)
+    after = behaviour.responses(seen.scored, seen.call, seen.outline, list(seen.responses))
+    again = own_call.values_of(seen.call(seen.scored, trial.inputs), len(trial))
+    if not (behaviour.agree(seen.responses, after) and own_call.same(seen.on_trial, again)):
+        raise ValueError(
+            "the model changed while it was being scored: it learns from the examples that "
+            "it is shown. Turn off any adaptation or memory in evaluation mode."
+        )
+
+
 # 2. The weights that are scored and returned are those that the bound pays for.
 
 
-def _changes(model: Any, scored: Any, training: Training | None) -> list[str]:
-    expected = registered(model) | dict(training.paid_for if training else {})
+def _changed_weights(seen: Evidence) -> list[str]:
+    scored, training = seen.scored, seen.training
+    expected = registered(seen.twin) | dict(training.paid_for if training else {})
     buffers = dict(scored.named_buffers()) if isinstance(scored, nn.Module) else {}
     changed = [
         name
@@ -229,43 +130,37 @@ def equal(one: Tensor, other: Tensor) -> bool:
 # 3. The errors counted are those of the user's own call, on every example.
 
 
-def _own_call(
-    model: Any,
-    scored: Any,
-    twin: Any,
-    call: Call,
-    first: tuple[Block, Any],
-    spots: own_call.Spots,
-    data: Findings,
-) -> list[str]:
+def _require_clear_inputs(seen: Evidence) -> None:
+    own_call.require_its_columns(seen.twin, seen.call, seen.first)
+    if seen.data.flat and not seen.training:
+        own_call.require_one_label(seen.twin, seen.call, seen.first, bool(seen.tally.loss))
+
+
+def _other_outputs(seen: Evidence) -> list[str]:
     """The user's object is called only after a copy has borne the same treatment."""
-    batch, ways, doubts = len(first[0]), data.regroupings, []
+    call, spots, batch, ways = seen.call, seen.spots, len(seen.first), seen.data.regroupings
     # A batch that puts time first may seem to have rows, but its parts do not.
     parts = (part for way in ways or () for _, apart in way for part in apart)
     by_rows = all(part.has_rows for part in parts) and (spots.kept or (ways is None and batch > 1))
     if by_rows:
-        own_call.alone(twin, call, spots.chosen(8), batch)
-    with own_call.borrowed(model):
-        own_call.require_same_as_copy(model, call, *first)
-        if by_rows:
-            doubts += own_call.alone(model, call, spots.chosen(), batch)
+        own_call.alone(seen.twin, call, spots.chosen(8), batch)
+    with own_call.borrowed(seen.own):
+        own_call.require_same_as_copy(seen.own, call, seen.first, seen.on_first)
+        doubts = own_call.alone(seen.own, call, spots.chosen(), batch) if by_rows else []
         if ways is not None:
-            doubts += own_call.regrouped(scored, model, call, ways)
+            doubts += own_call.regrouped(seen.scored, seen.own, call, ways)
     return list(dict.fromkeys(doubts))
 
 
-def _note_reading(tally: Tally, reading: str | None) -> list[str]:
-    if tally.loss or tally.single_output or not reading:
-        return []
-    tally.single_output = reading
-    return [
-        f"The model ends in a sigmoid, so its output is read as a {reading.replace('_', '-')}, "
-        f'with class 1 above even odds. Pass single_output="{reading}" to say so yourself.'
-    ]
+def _require_own_losses(seen: Evidence) -> None:
+    if seen.tally.loss and seen.tally.first_losses is not None:
+        with own_call.borrowed(seen.own):
+            outputs = seen.call(seen.own, seen.first.inputs)
+        require_same_losses(seen.tally.loss, outputs, seen.first, seen.tally.first_losses)
 
 
-def _unclear_outputs(tally: Tally, model: Any) -> list[str]:
-    doubts = []
+def _unclear_outputs(seen: Evidence) -> list[str]:
+    tally, model, doubts = seen.tally, seen.own, []
     regressor = tally.is_single and hasattr(model, "predict") and not isinstance(model, nn.Module)
     if tally.is_ambiguous() or (regressor and not tally.single_output):
         doubts.append(
@@ -273,12 +168,11 @@ def _unclear_outputs(tally: Tally, model: Any) -> list[str]:
             'does not end in a sigmoid. Pass single_output="probability" for class 1 above 0.5, '
             'or "logit" for above 0.'
         )
-    if tally.width and (seen := max(tally.count.examples) + 1) in tally.other_widths - {
-        tally.width
-    }:
+    other_widths = tally.other_widths - {tally.width}
+    if tally.width and (labels := max(tally.count.examples) + 1) in other_widths:
         doubts.append(
             f"The model's first output was read as {tally.width} scores, but the labels suit "
-            f"another of its outputs, with {seen}. Return the scores first."
+            f"another of its outputs, with {labels}. Return the scores first."
         )
     return doubts
 
@@ -286,8 +180,10 @@ def _unclear_outputs(tally: Tally, model: Any) -> list[str]:
 # 4. The certificate vouches only for the model that it scored.
 
 
-def _shared_values(reads: Reads, twin_reads: Reads) -> list[str]:
+def _shared_values(seen: Evidence) -> list[str]:
     """A tensor that two private copies both read is private to neither."""
+    reads, twin_reads = seen.reads, Reads(seen.twin)
+    seen.call(seen.twin, trial_of(seen.first).inputs, twin_reads)
     others = {address(tensor) for tensor in twin_reads.strays}
     shared = [tensor for tensor in reads.strays if address(tensor) in others]
     modules = reads.model.modules() if isinstance(reads.model, nn.Module) else ()
@@ -298,3 +194,19 @@ def _shared_values(reads: Reads, twin_reads: Reads) -> list[str]:
         "certificate.model will change if that does. Make it an attribute of the model."
         for tensor in shared[:1]
     ]
+
+
+# The order matters: the twin's weights are read before it runs, and it is probed before it meets
+# an example.
+CHECKS: tuple[Callable[[Evidence], Iterable[str] | None], ...] = (
+    _unpaid_values,
+    _changed_weights,
+    _require_no_memory,
+    _require_clear_inputs,
+    lambda seen: seen.data.doubts,
+    _other_outputs,
+    _require_own_losses,
+    lambda seen: seen.tally.classes.finish(),
+    _unclear_outputs,
+    _shared_values,
+)

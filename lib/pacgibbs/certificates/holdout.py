@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from pacgibbs.certificates import arithmetic, checks, provenance
+from pacgibbs.certificates import arithmetic, provenance, scoring
 from pacgibbs.certificates.certificate import Certificate
 from pacgibbs.certificates.issuing import INDEPENDENT_EXAMPLES, issue
 from pacgibbs.intake.heads import READINGS
@@ -55,8 +55,16 @@ def certify_holdout(
             f"function, not {model.__name__ if isinstance(model, type) else type(model).__name__}"
         )
     loss = in_our_order(loss)
-    options = classes, single_output, loss, per_class, independent_examples, progress
-    scored = checks.score_held_out(model, data, *options)
+    scored = scoring.score_held_out(
+        model,
+        data,
+        classes=classes,
+        single_output=single_output,
+        loss=loss,
+        by_class=per_class,
+        independent_examples=independent_examples,
+        progress=progress,
+    )
     labels = _every_class(scored.tally) if per_class else ()
     parts, share = provenance.parts_of(scored.tally, len(labels)), delta / (1 + len(labels))
     settings: dict[str, Any] = {} if loss else {"errors": parts["errors"]}

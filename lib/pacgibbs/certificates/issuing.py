@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from pacgibbs.certificates.certificate import Certificate, warn_caller
-from pacgibbs.certificates.checks import Scored
 from pacgibbs.certificates.provenance import provenance_of
+from pacgibbs.certificates.scoring import Scored
 from pacgibbs.intake.digest import name_of
 
 INDEPENDENT_EXAMPLES = (

@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pacgibbs.certificates.weights import raw_bytes
 from pacgibbs.intake.calling import Call, output_parts
 from pacgibbs.intake.data import rows
-from pacgibbs.intake.reads import Watcher, storage_of
+from pacgibbs.intake.reads import FunctionWatcher, Watcher, storage_of
 
 # Ways out of torch that are no operation.
 _EXITS = ("numpy", "__array__", "__dlpack__", "tolist", "data_ptr", "apply_", "map_")
@@ -38,7 +37,7 @@ def traced(module: nn.Module, call: Call, inputs: Any) -> Trace:
     for parameter in module.parameters():
         parameter.requires_grad = False
     operations = _Operations(module, prepared)
-    with _Exits(operations), operations:
+    with FunctionWatcher(_EXITS, operations.leave), operations:
         outputs = call.apply(module, prepared)
     operations.note("result", output_parts(outputs)[0])
     held = (
@@ -74,6 +73,10 @@ class _Operations(Watcher):
     def note(self, what: str, arguments: Any) -> None:
         self.hasher.update(f"{what} {tree_map(self._name, arguments)}\n".encode())
 
+    def leave(self, tensor: Tensor, _: Any) -> None:
+        self.note("exit", tensor)
+        self.whole &= not self.varies(tensor)
+
     def varies(self, values: Any) -> bool:
         tensors = filter(torch.is_tensor, tree_leaves(values))
         return any(storage_of(each) in self.varying for each in tensors)
@@ -107,18 +110,6 @@ class _Operations(Watcher):
                 self.note("looked", f"{package} {found.version}")
                 return
         self.whole = False
-
-
-class _Exits(TorchFunctionMode):
-    def __init__(self, operations: _Operations) -> None:
-        super().__init__()
-        self.operations = operations
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kw: Any = None) -> Any:
-        if getattr(function, "__name__", "") in _EXITS:
-            self.operations.note("exit", args[0])
-            self.operations.whole &= not self.operations.varies(args[0])
-        return function(*args, **(kw or {}))
 
 
 def _shows_values(function: Any, args: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pacgibbs.certificates import arithmetic, checks
+from pacgibbs.certificates import arithmetic, scoring
 from pacgibbs.intake.data.examples import gathered, scored_rows
 from pacgibbs.intake.data.labels import Classes
 from pacgibbs.intake.returned import classes_of
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from pacgibbs.certificates.certificate import Certificate
 
 
-def provenance_of(scored: checks.Scored, sample: Tensor | None, examples: int) -> dict[str, Any]:
+def provenance_of(scored: scoring.Scored, sample: Tensor | None, examples: int) -> dict[str, Any]:
     """`sample` names the rows that were scored. None stands for all."""
     return {
         "data": scored.findings.digests | {"sums": scored.sums},
@@ -61,7 +61,9 @@ def _marked(rows: Tensor, count: int) -> str:
     return base64.b64encode(np.packbits(bits).tobytes()).decode()
 
 
-def rescored(certificate: "Certificate", model: Any, data: Any, loss: Loss | None) -> checks.Scored:
+def rescored(
+    certificate: "Certificate", model: Any, data: Any, loss: Loss | None
+) -> scoring.Scored:
     """`model` on the rows that were scored. Raises unless `data` has them."""
     known, settings = certificate.provenance, certificate.settings
     if ("loss" in settings) != (loss is not None):
@@ -70,26 +72,31 @@ def rescored(certificate: "Certificate", model: Any, data: Any, loss: Loss | Non
             if loss is None
             else "the certificate is for the error rate, and takes no loss"
         )
+    single_output = settings.get("single_output")
+    if certificate.method == "holdout":
+        found = scoring.score_held_out(
+            model,
+            data,
+            classes=settings.get("classes"),
+            single_output=single_output,
+            loss=loss,
+            by_class=bool(certificate.class_bounds),
+            independent_examples=True,
+            progress=False,
+        )
+        _require_data(known, found.findings.digests, ordered=False)
+        return found
+    examples = gathered(data, True, columns=certificate._behaviour.get("columns", ()))
+    _require_data(known, examples.findings.digests, ordered=known["scored_rows"] != "all")
+    rows = scored_rows(len(examples.labels), certificate.n, settings["seed"], certificate.method)
+    if _marked(rows, len(examples.labels)) != known["scored_rows"]:
+        raise ValueError("the rows that were scored are not those that the seed gives")
+    tally = Tally(Classes(classes_of(model)), single_output, loss)
+    call = scoring.call_for(model, examples.some(16), loss is None)
     with bar("scoring", None, False) as shown:
-        if certificate.method == "holdout":
-            by_class = bool(certificate.class_bounds)
-            given = settings.get("classes"), settings.get("single_output"), loss, by_class
-            found = checks.score_held_out(model, data, *given, True, False)
-            _require_data(known, found.findings.digests, False)
-        else:
-            examples = gathered(data, True, columns=certificate._behaviour.get("columns", ()))
-            _require_data(known, examples.findings.digests, known["scored_rows"] != "all")
-            rows = scored_rows(
-                len(examples.labels), certificate.n, settings["seed"], certificate.method
-            )
-            if _marked(rows, len(examples.labels)) != known["scored_rows"]:
-                raise ValueError("the rows that were scored are not those that the seed gives")
-            tally = Tally(Classes(classes_of(model)), settings.get("single_output"), loss)
-            call = checks.call_for(model, examples.some(16), loss is None)
-            found = checks.score(
-                model, examples.blocks(rows), call, lambda: examples.findings, tally, shown
-            )
-    return found
+        return scoring.score(
+            model, examples.blocks(rows), call, lambda: examples.findings, tally, shown
+        )
 
 
 def _require_data(known: Mapping[str, Any], digests: Mapping[str, str], ordered: bool) -> None:
@@ -104,7 +111,7 @@ def _require_data(known: Mapping[str, Any], digests: Mapping[str, str], ordered:
         )
 
 
-def difference(certificate: "Certificate", found: checks.Scored) -> str:
+def difference(certificate: "Certificate", found: scoring.Scored) -> str:
     """How this scoring differs from the certificate's, if it does."""
     count, has_loss = found.count, bool(found.tally.loss)
     risk, stated = count.total / count.n, certificate.empirical_risk

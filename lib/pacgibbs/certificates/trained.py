@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pacgibbs.certificates import arithmetic, checks, explanation
+from pacgibbs.certificates import arithmetic, checks, explanation, scoring
 from pacgibbs.certificates.certificate import Certificate
-from pacgibbs.certificates.checks import Scored
 from pacgibbs.certificates.issuing import issue
+from pacgibbs.certificates.scoring import Scored
 from pacgibbs.intake.copying import moved
 from pacgibbs.intake.data.labels import Classes
 from pacgibbs.intake.problem import Problem
@@ -28,7 +28,7 @@ def score_trained(problem: Problem, weights: Tensor) -> Scored:
     module, data = moved(problem.module(weights), problem.task.device), problem.examples
     with bar("scoring", len(index), options.progress, "example") as shown:
         blocks = data.blocks(index)
-        found = checks.score(
+        found = scoring.score(
             module, blocks, fresh.call, lambda: data.findings, tally, shown, training
         )
     # A buffer that was set here must be stored, even if the state dict leaves it out.

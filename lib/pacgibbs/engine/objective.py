@@ -100,8 +100,8 @@ class Setting:
         """The measure on a whole sample, which is S unless `index` is given."""
         index = self.sample if index is None else index
         train, test = self.task.all_scores(weights)
-        given = weights, self.initial("reference"), index, self.protocol, train.on(index), test
-        return self.task.whole(measure, *given)
+        reference, scores = self.initial("reference"), train.on(index)
+        return self.task.whole(measure, weights, reference, index, self.protocol, scores, test)
 
     def measured(self, nu: Measure, weights: Tensor, start: Tensor, role: str) -> dict[str, float]:
         """All that Corollaries 4 and 5 need to know of a chain's end."""

@@ -82,8 +82,9 @@ def _mapped(
         def own_risk() -> Tensor:
             return model.mean_loss(logits(), own["labels"][None], None)
 
-        given = row[None], reference[None], own_index[None], protocol, no_test_set
-        h = task.hypotheses(*given, risk=own_risk, logits=logits)
+        h = task.hypotheses(
+            row[None], reference[None], own_index[None], protocol, no_test_set, own_risk, logits
+        )
         return value_of(measure, replace(h, _labels=lambda: own["labels"]))[0]
 
     return torch.vmap(one)(weights, references, index, known)[:count]

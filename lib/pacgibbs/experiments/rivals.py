@@ -106,8 +106,13 @@ def size_rivals(trainings: pd.DataFrame) -> pd.DataFrame:
     rows["gap"] = (rows.validation_errors - rows.train_errors).abs()
     rows["examples"] *= 1 - rows.validation_ratio
     seen, new = rows[~rows.held_out], rows[rows.held_out]
-    known = (seen[name].to_numpy() for name in ("examples", "train_errors", "gap"))
-    guesses = by_size(*known, new.examples.to_numpy(), new.train_errors.to_numpy())  # type: ignore[call-arg]
+    guesses = by_size(
+        seen.examples.to_numpy(),
+        seen.train_errors.to_numpy(),
+        seen.gap.to_numpy(),
+        new.examples.to_numpy(),
+        new.train_errors.to_numpy(),
+    )
     return new[["training", "snapshot_epochs", "gap"]].assign(**guesses)
 
 

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from pacgibbs.intake.calling import as_matrix, output_parts
-from pacgibbs.intake.reads import Reads
+from pacgibbs.intake.reads import FunctionWatcher, Reads
 
 READINGS = (None, "logit", "probability", "log_probability")  # the values of `single_output`
 _STEPS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -82,18 +81,10 @@ def reading_of(outputs: Any, reads: Reads) -> str | None:
 
 def _watched(run: Callable[[], Any], count: int) -> tuple[Tensor, Tensor | None]:
     """The outputs, and the input of the last softmax or sigmoid if that is as large."""
-    with _Watch() as watch:
+    inputs: list[Tensor] = []
+    with FunctionWatcher(_WATCHED, lambda before, _: inputs.append(before)):
         found = run()
     outputs = as_matrix(found, count)
-    if watch.last is None or watch.last.numel() != outputs.numel():
+    if not inputs or inputs[-1].numel() != outputs.numel():
         return outputs, None
-    return outputs, watch.last.reshape(outputs.shape).to(outputs.dtype)
-
-
-class _Watch(TorchFunctionMode):
-    last: Tensor | None = None
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kw: Any = None) -> Any:
-        if getattr(function, "__name__", "").removeprefix("special_") in _WATCHED:
-            self.last = args[0] if args else kw["input"]
-        return function(*args, **(kw or {}))
+    return outputs, inputs[-1].reshape(outputs.shape).to(outputs.dtype)

@@ -93,8 +93,8 @@ class Problem:
 
     def remind(self, module: nn.Module) -> nn.Module:
         """Let it take the examples as the user has them."""
-        known = self.examples.findings.columns, self.names, self.examples.were_tensors
-        returned.remind(module, self.fresh.call, *known)
+        columns, were_tensors = self.examples.findings.columns, self.examples.were_tensors
+        returned.remind(module, self.fresh.call, columns, self.names, were_tensors)
         return module
 
     def split_of(self, examples: Examples) -> Split:
@@ -186,8 +186,8 @@ def prepare(
         with bar("frozen layers", count, options.progress, "example") as shown:
             train = replace(train, inputs=model.remember(train.inputs, shown.update))
     prior_sample, sample = order.to(device).split([for_prior, count - for_prior])
-    known = fresh, examples.as_read(fresh.call.keys), classes.names, options
-    return Problem(Task(model, train), model, sample, prior_sample, *known)
+    task, as_read = Task(model, train), examples.as_read(fresh.call.keys)
+    return Problem(task, model, sample, prior_sample, fresh, as_read, classes.names, options)
 
 
 def suits_gpu(factory: Factory, examples: Examples, options: Options, chains: int = 1) -> bool:

@@ -1,6 +1,6 @@
 """Watching a model run, to learn which values it really reads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from types import CodeType
 from typing import Any
@@ -40,7 +40,7 @@ class Reads:
     def watching(self, inputs: Any) -> Iterator[None]:
         self._wrote((inputs, registered(self.model)), "given")
         self._numbers, self._exits, self._exported = set(), 0, []
-        with _Exits(self), _Operations(self):
+        with FunctionWatcher(_EXITS, self._exit), _Operations(self):
             yield
         self.leaves_torch |= max(len(self._numbers) * self.counts_numbers, self._exits) > _SETTINGS
 
@@ -159,15 +159,15 @@ class _Operations(Watcher):
         return result
 
 
-class _Exits(TorchFunctionMode):
-    """Sees values leave torch, which is no operation."""
+class FunctionWatcher(TorchFunctionMode):
+    """Tells `notice` the input and the result of these functions, which need be no operation."""
 
-    def __init__(self, reads: Reads) -> None:
+    def __init__(self, names: Collection[str], notice: Callable[[Any, Any], None]) -> None:
         super().__init__()
-        self.reads = reads
+        self.names, self.notice = names, notice
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kw: Any = None) -> Any:
         result = function(*args, **(kw or {}))
-        if getattr(function, "__name__", "") in _EXITS:
-            self.reads._exit(args[0], result)
+        if getattr(function, "__name__", "").removeprefix("special_") in self.names:
+            self.notice(args[0] if args else kw["input"], result)
         return result

@@ -160,11 +160,11 @@ def require_own_losses(loss: Loss, predictions: Any, labels: Any, values: NDArra
 
 def require_same_losses(loss: Loss, outputs: Any, block: Block, counted: NDArray[Any]) -> None:
     """The direct comparison: the user's loss, on their own outputs and labels, gives `counted`."""
-    arguments = arguments_for(outputs, block)
-    loss = matched(loss, *arguments)
-    own = checked_losses(loss, *arguments, 0)
-    if rows.length(arguments[0]) == len(block):
-        require_own_losses(loss, *arguments, own)
+    predictions, labels = arguments_for(outputs, block)
+    loss = matched(loss, predictions, labels)
+    own = checked_losses(loss, predictions, labels, 0)
+    if rows.length(predictions) == len(block):
+        require_own_losses(loss, predictions, labels, own)
     # Rounding may carry an output over a step of the loss.
     if (abs(own - counted) > 1e-2).sum() > len(block) // 50:
         raise ValueError(

@@ -179,12 +179,12 @@ def _held_out_errors(
     linear = linear_rival([each.weights.numpy() for each in seen], gaps, layers)
     errors: dict[str, list[float]] = {}
     for each in new:
-        own = np.full(len(each.epochs), each.size), np.array(each.train_errors)
+        own_sizes = np.full(len(each.epochs), each.size)
         guesses = {
             "neural": predictor.predict(each.weights).numpy(),
             "constant": np.median(gaps),
             "linear": linear(each.weights.numpy()),
-            **by_size(sizes, train_errors, gaps, *own),
+            **by_size(sizes, train_errors, gaps, own_sizes, np.array(each.train_errors)),
         }
         for rival, guess in guesses.items():
             errors.setdefault(rival, []).append(float(np.abs(guess - each.gaps).mean()))

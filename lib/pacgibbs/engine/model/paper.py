@@ -79,8 +79,11 @@ class PaperModel(Model):
 
     def pullback(self, x: Tensor, index: Tensor) -> Term:
         def pulled_back(weights: Tensor, outer: Tensor) -> Tensor:
-            given = x.view(-1, 28, 28), None, index, outer * index.shape[1]
-            return self.backend.loss_and_gradient(weights.float(), *given)[1].to(weights.dtype)
+            images, factors = x.view(-1, 28, 28), outer * index.shape[1]
+            _, gradient = self.backend.loss_and_gradient(
+                weights.float(), images, None, index, factors
+            )
+            return gradient.to(weights.dtype)
 
         return pulled_back
 

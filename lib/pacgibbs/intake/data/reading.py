@@ -80,8 +80,10 @@ class Reading:
         digests = {"set": f"{self._sum % 2**256:064x}", "order": self._chain.hexdigest()}
         with seeded(stream("checks")):
             regroupings = self._regroupings()
-        known = source.flat, source.headings.columns, source.headings.categories
-        return Findings(doubts, self.declared, *known, digests, regroupings)
+        columns, categories = source.headings.columns, source.headings.categories
+        return Findings(
+            doubts, self.declared, source.flat, columns, categories, digests, regroupings
+        )
 
     def _regroupings(self) -> list[list[Regrouping]] | None:
         loader = self.source.loader
