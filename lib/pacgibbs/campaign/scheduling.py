@@ -245,15 +245,9 @@ class _Campaign:
         for _ in range(places - sum(job.workers is pool for job in self.flying.values())):
             if (job := _take_ready(self.queue, pool, self.unfinished)) is None:
                 return
-            future = pool.executor.submit(
-                execute,
-                job.group,
-                _inputs(job.group, self.store),
-                job.device,
-                every_array=False,
-                checkpoints=self.store.checkpoint_folder(job.group),
-                budget=self.deadline - time.monotonic(),
-            )
+            runs, left = job.group, self.deadline - time.monotonic()
+            inputs, folder = _inputs(runs, self.store), self.store.checkpoint_folder(runs)
+            future = pool.executor.submit(execute, runs, inputs, job.device, False, folder, left)
             self.flying[future] = job
 
     def land(self, future: _Results) -> None:
