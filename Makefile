@@ -42,6 +42,8 @@ endif
 # Always this checkout's library, and the environment's own Jupyter kernel.
 export PYTHONPATH := $(CURDIR)/lib
 export JUPYTER_PREFER_ENV_PATH := 1
+# .venv is compiled as it is imported. Many containers set this, and each process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # $(call tool,command,default profile)
 tool = @$(RUN) -m tools.figures $(1) "profile=$(or $(PROFILE),$(2))" "protocol=$(PROTOCOL)" \

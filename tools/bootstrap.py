@@ -9,6 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
+_MOST_USED = "import matplotlib.pyplot, pandas, scipy.special, torch._dynamo"  # to compile them
 
 
 def main(extra: str) -> None:
@@ -37,12 +38,13 @@ def install(packages: list[str], is_first: bool) -> None:
     """A lock needs no resolving, so two pips share the work. Python compiles what it imports."""
     if is_first:
         run([sys.executable, "-m", "venv", VENV])
-    pip = [VENV / "bin/python", "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    python = VENV / "bin/python"
+    pip = [python, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
     for_gpus = [each for each in packages if each.startswith(("nvidia", "cuda", "triton"))]
     others = [each for each in packages if each not in for_gpus]
     run(*([*pip, *share] for share in (for_gpus, others) if share))
     if is_first:
-        run([*pip, "--no-build-isolation", "--editable", ROOT])
+        run([*pip, "--no-build-isolation", "--editable", ROOT], [python, "-c", _MOST_USED])
 
 
 def run(*commands: list[str | Path]) -> None:
