@@ -44,9 +44,12 @@ export PYTHONPATH := $(CURDIR)/lib
 export JUPYTER_PREFER_ENV_PATH := 1
 # .venv is compiled as it is imported. Many containers set this, and each process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
+KERNELS := PYTHONSTARTUP="$(CURDIR)/tools/kernel_start.py"
+# glibc would hand a step's memory back to the system, and fault it in again for the next.
+TESTING := OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456
 
 # $(call tool,command,default profile)
-tool = @$(RUN) -m tools.figures $(1) "profile=$(or $(PROFILE),$(2))" "protocol=$(PROTOCOL)" \
+tool = @$(KERNELS) $(RUN) -m tools.figures $(1) "profile=$(or $(PROFILE),$(2))" "protocol=$(PROTOCOL)" \
 	"device=$(DEVICE)" "jobs=$(JOBS)" "budget=$(BUDGET)" "seeds=$(SEEDS)" "records=$(RECORDS)" \
 	"scheduler=$(SCHEDULER)" "delta=$(DELTA)" "alpha_indices=$(ALPHA_INDICES)" "epochs=$(EPOCHS)" \
 	"repeats=$(REPEATS)" "measures=$(MEASURES)" "datasets=$(DATASETS)"
@@ -105,11 +108,11 @@ html: setup ## Build the site, with the notebooks, docs and explorer, in build/h
 	@$(RUN) -m tools.site
 
 test: setup ## Run pytest, and nbval on every notebook
-	OMP_NUM_THREADS=1 PACGIBBS_PUBLISHED_ONLY=1 $(RUN) -m pytest -n 2 --dist loadscope --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg
+	$(TESTING) $(KERNELS) PACGIBBS_PUBLISHED_ONLY=1 $(RUN) -m pytest -n 2 --dist loadscope --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg
 
 test-slow: ## Run the packaging, cluster, kill, browser and fine-tuning tests
 	$(call install,fine-tuning)
-	OMP_NUM_THREADS=1 $(RUN) -m pytest -n 2 --dist loadfile -m slow -rs tests
+	$(TESTING) $(RUN) -m pytest -n 2 --dist loadfile -m slow -rs tests
 
 # The lower bounds in pyproject.toml. numpy's and pandas's are Colab's versions.
 OLDEST := numpy==2.1.3 pandas==2.2.3 scipy==1.14.1 matplotlib==3.9.2 narwhals==2.0.0 torch==2.11.0 \

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import linecache
 import os
 import pickle
@@ -31,6 +32,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # imports and plans make many objects that stay alive
 os.environ["PACGIBBS_PUBLISHED_ONLY"] = "1"
 
 TINY = Data("mnist", "sample", 200)

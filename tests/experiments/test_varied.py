@@ -1,6 +1,7 @@
 """Figures with other settings, and the files and folders around them."""
 
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pandas as pd
@@ -128,7 +129,7 @@ def test_with_no_time_to_compute_every_figure_is_drawn_as_missing(tmp_path, draw
 def test_a_spent_budget_is_said_and_the_runs_left_are_those_of_status(
     capsys, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(figures, "draw", lambda *_: None)
+    monkeypatch.setattr(figures, "drawing", lambda _: nullcontext(lambda *_: None))
     for command in ("figures", "status"):
         figures.main(command, "profile=paper", "figure=5", "budget=0s", f"records={tmp_path}")
     said, _, counted = capsys.readouterr().out.partition("Profile paper")

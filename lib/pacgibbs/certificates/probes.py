@@ -76,7 +76,8 @@ def _column(column: Any) -> Outline:
 def probe_set(outline: Outline, number: int, most: int, jitter: float = 0) -> Inputs:
     """The same rows at every call. `jitter` moves the floats by that share, as rounding might."""
     # These generators never change with numpy's version.
-    random, nudges = np.random.RandomState(number), np.random.RandomState(SETS)
+    random = np.random.RandomState(number)
+    nudges = np.random.RandomState(SETS) if jitter else None
 
     def numbers(column: Outline, size: tuple[int, int]) -> NDArray[Any]:
         values, spread = random.random_sample(size), _SPREADS[number]
@@ -84,7 +85,8 @@ def probe_set(outline: Outline, number: int, most: int, jitter: float = 0) -> In
             values = np.floor(values * _LIMITS[number])
         else:
             values = values if spread is None else spread * random.standard_normal(size)
-            values = values * (1 + jitter * nudges.choice((-1, 1), size))
+            if nudges:
+                values = values * (1 + jitter * nudges.choice((-1, 1), size))
         return values * (random.random_sample(size) < 0.2) if "sparse" in column["kind"] else values
 
     return drawn(outline, most, numbers, random)

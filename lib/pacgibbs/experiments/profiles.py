@@ -68,7 +68,7 @@ PAPER = Profile(
     probe_lengths=(10, 100, 1000, 9380),
 )
 QUICK = Profile(
-    data=tuple(Data(name, "sample", 2000) for name in DATASETS),
+    data=tuple(Data(name, "sample", 1000) for name in DATASETS),
     figure_2_examples=12_000,
     epochs=3,
     seeds=range(1),
@@ -87,7 +87,7 @@ QUICK = Profile(
     audit_sizes=(300, 0),
     audit_least_steps=100,
     probe_lengths=(10, 100),
-    annealed_steps=200,
+    annealed_steps=100,
     annealed_measures=("dist_l2", "margin"),
     annealed_strengths=(1e-2,),
     faithful_zoo_sizes=(5,),

@@ -45,8 +45,8 @@ class ConvexRun(Run):
         from pacgibbs.experiments.small_data_training import run_convex
 
         (run,) = runs
-        training = run.width, run.steps, run.points, run.anneals
-        return [run_convex(run.key, SETTINGS[run.setting], *training, device)]
+        setting = SETTINGS[run.setting]
+        return [run_convex(run.key, setting, run.width, run.steps, run.points, run.anneals, device)]
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -239,9 +239,9 @@ _REDUCED = SmallDataScale(
     cnn_recipe=_RECIPE,
     mlp_recipe=replace(_RECIPE, steps=15_000, lr=3e-3, warm_up=0.3, extra_targets=32),
 )
-_SHORT = replace(_RECIPE, steps=200, tasks=5000, warm_up=0.2, post_hoc_steps=50)
+_SHORT = replace(_RECIPE, steps=100, tasks=2500, warm_up=0.2, post_hoc_steps=25)
 _QUICK = SmallDataScale(
-    convex=_convex((32,) * 9, (300,) * 9, (1,) * 9),
+    convex=_convex((32,) * 9, (150,) * 9, (1,) * 9),
     convex_points=100,
     convex_anneals=True,
     cnn=Cnn(6, 27, 32, down=(24,) * 3, up=(24,) * 3, first=16, embedding=1),
