@@ -9,7 +9,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
-_MOST_USED = "import matplotlib.pyplot, pandas, scipy.special, torch._dynamo"  # to compile them
 
 
 def main(extra: str) -> None:
@@ -44,7 +43,8 @@ def install(packages: list[str], is_first: bool) -> None:
     others = [each for each in packages if each not in for_gpus]
     run(*([*pip, *share] for share in (for_gpus, others) if share))
     if is_first:
-        run([*pip, "--no-build-isolation", "--editable", ROOT], [python, "-c", _MOST_USED])
+        compiling = [python, "-c", "import pandas, torch"]
+        run([*pip, "--no-build-isolation", "--editable", ROOT], compiling)
 
 
 def run(*commands: list[str | Path]) -> None:
