@@ -36,7 +36,7 @@ from pacgibbs.intake.calling import Call
 from pacgibbs.intake.module import ModuleModel
 from pacgibbs.protocols import RELEASED
 from pacgibbs.support.randomness import seeded, stream
-from tests.conftest import TINY, blobs, compute_here, wait_until
+from tests.conftest import TINY, blobs, compute_here, global_state, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore::pacgibbs.CertificateWarning")
 DATA, TEST = blobs(150, 3), blobs(90, 3, seed=1)
@@ -47,9 +47,18 @@ def small():
 
 
 @pytest.fixture
-def run(tmp_path, workers_here):
+def run(tmp_path):
     usual = {"alphas": [50, 500], "seeds": 2, "epochs": 3, "records": tmp_path, "device": "cpu"}
     return partial(sweep, jobs=1, progress=False, **usual)
+
+
+@pytest.mark.parametrize("method", [{"epochs": 3}, {"method": "annealed", "steps": 40}])
+def test_one_job_starts_no_worker_and_leaves_the_callers_state_alone(tmp_path, monkeypatch, method):
+    monkeypatch.delattr("pacgibbs.campaign.scheduling.local_workers")
+    before = global_state(), torch.get_num_threads()
+    grid = {"alphas": [50], "seeds": 1, "records": tmp_path, "progress": False}
+    found = sweep(lambda: nn.Sequential(nn.Dropout(), small()), DATA, jobs=1, **grid, **method)
+    assert found.computed == 1 and (global_state(), torch.get_num_threads()) == before
 
 
 def flat(module):

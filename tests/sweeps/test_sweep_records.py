@@ -32,7 +32,7 @@ def linear():
 
 
 @pytest.fixture
-def run(tmp_path, workers_here):
+def run(tmp_path):
     usual = {"alphas": [500], "seeds": 1, "records": tmp_path / "store", "device": "cpu"}
     return partial(sweep, jobs=1, progress=False, **usual)
 
@@ -145,7 +145,7 @@ def test_a_worker_that_would_build_another_model_leaves_the_run_to_the_caller(
     options = {"steps": 100, "device": "cpu", "progress": False}
     with pytest.warns(UserWarning, match="carried out in this process"):
         found = sweep(
-            released.factory, released.DATA, records=tmp_path, jobs=1, **released.ANNEALED | options
+            released.factory, released.DATA, records=tmp_path, jobs=2, **released.ANNEALED | options
         )
     direct = certify_annealed(released.factory, released.DATA, alpha=500, **options)
     assert found.table.bound[0] == pytest.approx(direct.bound) and found.computed == 1

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pacgibbs import campaign
+from pacgibbs.campaign.executors import Here
 from pacgibbs.campaign.planning import seconds
 from pacgibbs.certificates.certificate import warn_caller
 from pacgibbs.certificates.training import default_epochs
@@ -87,7 +88,7 @@ def sweep(
         method: With "sgld" no bound is a guarantee. With "annealed" each row is a
             `certify_annealed`.
         records: The folder that keeps finished runs. By default it is in the user's cache.
-        jobs: Worker processes; 0 for one a core.
+        jobs: Worker processes; 0 for one a core. With 1, a CPU's work stays in this process.
         scheduler: The address of a Dask cluster to use in their place.
         budget: A time limit, such as "2h". The same call then resumes.
         epochs: The length of an SGLD chain: by default 10, or enough for 1,000 steps.
@@ -152,7 +153,11 @@ def sweep(
         device = "cpu"
     store = campaign.Store(cache_folder() / "sweeps" if records is None else records)  # type: ignore[arg-type]
     found = Records(_signed(runs, trial), problem, store, device)
-    computed = found.compute(limit, jobs=jobs, scheduler=scheduler, progress=progress)
+    # A lone worker would only add the seconds that it takes to start.
+    here = Here() if jobs == 1 and device == "cpu" and not scheduler else None
+    computed = found.compute(
+        limit, jobs=jobs, scheduler=scheduler, executor=here, progress=progress
+    )
     table = rows.table_of(found, axes[2], delta)
     _warn(table)
     for sentence in unseen:
