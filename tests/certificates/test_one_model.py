@@ -105,6 +105,18 @@ def test_a_stray_folder_does_not_hide_the_records_and_none_does_not_start_the_gr
         Study().table([])
 
 
+@pytest.mark.parametrize("release", ["0_1", "0_2"])
+def test_a_pickled_certificate_from_before_format_3_opens_and_vouches_for_no_model(release):
+    path = ROOT / "tests" / "stored" / f"saved_by_release_{release}.pt"
+    saved = torch.load(path, weights_only=False)
+    certificate = saved["certificate"]
+    assert torch.allclose(certificate.model(saved["inputs"]), saved["outputs"])
+    assert "error rate at most" in str(certificate) and certificate.explain()
+    assert pacgibbs.Certificate.from_json(certificate.to_json()).bound == saved["bound"]
+    with pytest.raises(ValueError, match="names no data"):
+        certificate.verify((saved["inputs"], saved["labels"]))
+
+
 def test_what_torch_saved_of_release_0_3_opens():
     from tests.across_pythons import X, Y
 

@@ -118,6 +118,11 @@ class Certificate:
         """A loss is often a lambda, which could not be pickled, and examples are private."""
         return vars(self) | {"_loss": None, "_tried": ()}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle lacks the fields that came later."""
+        makers = {each.name: each.default_factory for each in fields(self)}
+        vars(self).update({name: make() for name, make in makers.items() if callable(make)} | state)
+
     def explain(self) -> str:
         """Where the bound comes from, what a hold-out would give, and what might tighten it."""
         return explanation.explained(self, self._summary()[0], self._observed)
