@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from matplotlib.image import imread, imsave
 
 from pacgibbs import measures, sampler
@@ -107,6 +108,17 @@ def test_an_edited_file_of_a_figure_is_found(tmp_path, suffix):
     assert drawings.verdict_of(4, tmp_path, committed, False).startswith("differs") == (
         suffix != "pdf"
     )
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(3e-8, "the same"), (1e-3, "differs: bent.pdf")])
+def test_a_pdf_may_differ_only_in_a_coordinates_last_digit(tmp_path, shift, verdict):
+    for folder, height in ((tmp_path / "old", 0.3), (tmp_path / "new", 0.3 + shift)):
+        folder.mkdir()
+        figure = Figure()
+        figure.subplots().plot([0, height, 1])
+        figure.savefig(folder / "bent.pdf", metadata={"CreationDate": None})
+    assert len({path.read_bytes() for path in tmp_path.glob("*/bent.pdf")}) == 2
+    assert drawings.verdict_of("bent", tmp_path / "new", tmp_path / "old", True) == verdict
 
 
 def test_recomputed_chains_replace_whole_groups_only(committed, tmp_path):
