@@ -165,6 +165,25 @@ def test_the_pooled_test_seldom_cries_wolf_and_sees_a_tenth(published_points, mo
     assert np.mean(alarms) < 0.01 and np.mean(catches) > 0.8
 
 
+@pytest.mark.parametrize(
+    ("build", "compiler", "cause"),
+    [
+        (f"{exactness.TORCH}+cu130", "GCC 11", ""),
+        (f"{exactness.TORCH}+cu130", "GCC 15", ""),
+        (f"{exactness.TORCH}+cu130", "GCC 16", "GCC 16"),
+        (f"{exactness.TORCH}+cu130", "Clang 14", "Clang 14"),
+        (exactness.TORCH, "GCC 15", "wheel"),  # as conda names its build
+    ],
+)
+def test_an_exact_platform_has_a_build_that_was_seen_to_repeat(monkeypatch, build, compiler, cause):
+    if why := exactness.obstacle():
+        pytest.skip(f"this machine is no exact platform, since {why}")
+    monkeypatch.setattr("torch.__version__", build)
+    monkeypatch.setattr(exactness.compiler, "name", lambda: compiler)
+    why = exactness.obstacle.__wrapped__()
+    assert cause in why and bool(why) == bool(cause)
+
+
 @pytest.mark.slow
 def test_two_published_chains_repeat_to_the_last_bit(tmp_path):
     """A change that alters a chain's arithmetic fails here."""

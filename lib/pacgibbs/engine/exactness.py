@@ -9,7 +9,7 @@ import torch
 from pacgibbs.engine.backends import Backend, compiler
 
 TORCH = "2.14.1"
-COMPILERS = ("GCC 12",)  # each fuses other products with sums in the kernel
+GCC = range(11, 16)  # these fuse the same products with sums in the kernel, and Clang others
 MAKER = "AuthenticAMD"  # MKL's square root starts from an estimate that the makers round apart
 
 
@@ -27,6 +27,6 @@ def obstacle() -> str:
         return "torch does not use AVX2 here"
     if not (torch.__version__.startswith(f"{TORCH}+") and torch.backends.mkl.is_available()):
         return f"its torch is {torch.__version__}, and not the wheel of {TORCH}"
-    if (name := compiler.name()) not in COMPILERS:
-        return f"its C compiler is {name}, and not {' or '.join(COMPILERS)}"
+    if (name := compiler.name()) not in [f"GCC {version}" for version in GCC]:
+        return f"its C compiler is {name}, and not GCC {GCC[0]} to {GCC[-1]}"
     return ""
