@@ -23,10 +23,10 @@ def inexact_groups(runs: Iterable[Any], store: Store) -> list[list[Run]]:
     """Those of the main figures come first."""
     groups = defaultdict(list)
     for run in runs:
-        is_chain = run.kind in ("chain", "sgd") and run.can_be_exact
+        is_chain = run.kind in ("chain", "sgd", "stuck_chain") and run.can_be_exact
         if is_chain and (record := store.read(run)) and not record.provenance.get("exact"):
-            measure = getattr(run, "measure", "")
-            order = run.protocol != "released", measure != "risk", getattr(run, "beta", 0) or 0
+            measure, protocol = getattr(run, "measure", ""), getattr(run, "protocol", "")
+            order = protocol != "released", measure != "risk", getattr(run, "beta", 0) or 0
             groups[*order, measure, record.provenance["processor"]].append(run)
     return [groups[each] for each in sorted(groups)]
 

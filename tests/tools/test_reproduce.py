@@ -214,3 +214,12 @@ def test_every_published_kind_of_run_can_be_compared(published_points):
     }.values():
         repeat = comparing.Repeat(run, record, record, [])
         assert comparing.bar_of(run) and not any(repeat.differences().values())
+
+
+@pytest.mark.slow
+def test_no_run_that_reads_a_predictor_claims_to_be_exact():
+    """A predictor's products add in the library's order, which differs between processors."""
+    runs = [run for each in reproduce.runs_by_figure(all_notebooks()).values() for run in each]
+    reading = [run for run in runs if getattr(run, "predictor", None)]
+    assert {"chain", "probe"} <= {run.kind for run in reading}
+    assert not any(run.can_be_exact for run in reading)

@@ -68,6 +68,17 @@ class DataRun(Run):
         return backend_on(device, self.is_rough).name
 
     @property
+    def can_be_exact(self) -> bool:
+        """Whether the kernel does all its sums. A library's products add in an order of its own."""
+        return False
+
+    def is_exact(self, device: "torch.device") -> bool:
+        from pacgibbs.engine.exactness import is_exact
+        from pacgibbs.experiments.loaded_task import backend_on
+
+        return self.can_be_exact and is_exact(backend_on(device))
+
+    @property
     def is_rough(self) -> bool:
         """Whether its gradients may come from tensor cores."""
         return False
@@ -104,17 +115,6 @@ class ImageRun(DataRun):
     def __post_init__(self) -> None:
         one_of("protocol", self.protocol, PROTOCOLS)
 
-    @property
-    def can_be_exact(self) -> bool:
-        """Whether the kernel does all its sums. A library's products add in an order of its own."""
-        return True
-
-    def is_exact(self, device: "torch.device") -> bool:
-        from pacgibbs.engine.exactness import is_exact
-        from pacgibbs.experiments.loaded_task import backend_on
-
-        return self.can_be_exact and is_exact(backend_on(device))
-
 
 @dataclass(frozen=True, kw_only=True)
 class SgdRun(ImageRun):
@@ -124,6 +124,7 @@ class SgdRun(ImageRun):
     """
 
     kind = "sgd"
+    can_be_exact = True
     measured = ("epochs_run", "step_size", "sample_error", "test_error")
     seed: int
     most_epochs: int
@@ -159,6 +160,7 @@ class ZooRun(ImageRun):
     """One SGD training whose snapshots and gaps teach the predictor (Appendix D.3.1)."""
 
     kind = "zoo"
+    can_be_exact = True
     measured = ("step_size", "snapshot_epochs", "train_errors", "validation_errors")
     validation_ratio: float
     number: int
@@ -231,10 +233,6 @@ class PredictorRun(ImageRun):
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of("stopping", self.stopping, (None, "mismatched"))
-
-    @property
-    def can_be_exact(self) -> bool:
-        return False
 
     @classmethod
     def execute(
